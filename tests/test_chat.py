@@ -5,8 +5,9 @@ from transformers import GenerationConfig
 
 from twogrpo.config import EvalConfig
 from twogrpo.model import Chat, StopStrings
+from twogrpo.prompt_stream import Draw
 from twogrpo.rewards import Grader
-from twogrpo.rollouts import Draw, GroupSampler
+from twogrpo.rollouts import GroupSampler
 from twogrpo.sampling import Sampling
 from twogrpo.types import Problem, Rollout
 

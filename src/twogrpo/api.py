@@ -2,16 +2,17 @@
 
 import os
 from contextlib import ExitStack
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from twogrpo import defaults, sources
-from twogrpo.config import DataConfig, EvalConfig, ExportConfig, GradeConfig
+from twogrpo.config import AnalyzeConfig, DataConfig, EvalConfig, ExportConfig, GradeConfig, ReportConfig
 from twogrpo.errors import UserError
 from twogrpo.grading import grade_rows
-from twogrpo.problems import model_prompt, report_overlap
+from twogrpo.problems import model_prompt
 from twogrpo.recipe import build, train_config
-from twogrpo.rewards import Grader
+from twogrpo.rewards import make_grader
 from twogrpo.runs.folder import RunFolder
 from twogrpo.runs.summary import average
 
@@ -27,31 +28,21 @@ def train(recipe: str | Path | None = None, **settings: Any) -> "Result":
     """Train a model, or continue the run in `output`. The keywords are the flags of `twogrpo train`."""
     config = train_config(recipe, settings)
     config.output = output = config.output or defaults.default_output(config)
-    config.eval_data = config.eval_data or ["arithmetic"] * (defaults.source_name(config.data) == "arithmetic")
-    problems = sources.read(config, config.data, "train")
-    held_out = sources.read_held_out(config, config.eval_data)
-    sources.settle_reward(config, problems, *held_out.values())
-    report_overlap(problems, held_out)
-    with Grader(config.reward, config.reward_weights) as grader:
-        for part in (problems, *held_out.values()):
-            grader.check(part)
-        with RunFolder(output) as folder:
-            folder.check_keeps(config.model, config.data, *config.eval_data)
-            if folder.holds_evaluation_only() and not config.overwrite:
-                raise UserError(f"{output} holds an evaluation. {defaults.START_AFRESH}")
-            from twogrpo.loop import run_training
+    problems, held_out = sources.training_data(config)
+    with make_grader(config, problems, *held_out.values()) as grader, RunFolder(output) as folder:
+        folder.check_keeps(config.model, *sources.inputs(config))
+        if folder.holds_evaluation_only() and not config.overwrite:
+            raise UserError(f"{output} holds an evaluation. {defaults.START_AFRESH}")
+        from twogrpo.loop import run_training
 
-            return run_training(config, grader, problems, held_out, folder)
+        return run_training(config, grader, problems, held_out, folder)
 
 
 def eval(**settings: Any) -> list[dict[str, Any]]:
     """Score a model. Returns the lines of eval.jsonl. The keywords are the flags of `twogrpo eval`."""
     config = build(EvalConfig, settings)
-    held_out = sources.read_held_out(config, config.data)
-    sources.settle_reward(config, *held_out.values())
-    with Grader(config.reward, config.reward_weights) as grader, ExitStack() as stack:
-        for problems in held_out.values():
-            grader.check(problems)
+    held_out = sources.evaluation_data(config)
+    with make_grader(config, *held_out.values()) as grader, ExitStack() as stack:
         folder = stack.enter_context(RunFolder(config.output)) if config.output else None
         if folder and (folder.path / "config.yaml").exists():
             raise UserError(f"{config.output} holds a training run. Choose another --output.")
@@ -70,8 +61,7 @@ def eval(**settings: Any) -> list[dict[str, Any]]:
 def data(data: Any, **settings: Any) -> list[dict[str, Any]]:
     """The problems as read: `prompt`, `answer`, any `images`, and with a `model` the exact `text` that it sees."""
     config = build(DataConfig, {"data": data, **settings})
-    problems = sources.read(config, config.data, config.split)
-    sources.settle_reward(config, problems)
+    problems = sources.one_source(config, config.data, config.split)
     rows: list[dict[str, Any]] = [
         {"prompt": problem.prompt, "answer": problem.answer, **({"images": problem.images} if problem.images else {})}
         for problem in problems
@@ -89,6 +79,25 @@ def data(data: Any, **settings: Any) -> list[dict[str, Any]]:
 def grade(data: Any, **settings: Any) -> list[dict[str, Any]]:
     """The `reward` of each row's `completion`, in order. It is None where the row cannot be judged."""
     return grade_rows(build(GradeConfig, {"data": data, **settings}))
+
+
+def analyze(**settings: Any) -> dict[str, Any]:
+    """Measure how much a model has to learn from a data set, at which group size. Returns analysis.json."""
+    config = build(AnalyzeConfig, settings)
+    problems = sources.one_source(config, config.data, "train")
+    with make_grader(config, problems) as grader:
+        return import_module("twogrpo.studies.analyze").run_analysis(config, grader, problems)  # type: ignore[no-any-return]
+
+
+def compare(recipe: str | Path | None = None, **settings: Any) -> dict[str, Any]:
+    """Train several methods over several seeds, or go on doing so. Returns summary.json."""
+    return import_module("twogrpo.studies.compare").run_comparison(recipe, settings, train)  # type: ignore[no-any-return]
+
+
+def report(*runs: str | Path, **settings: Any) -> Path:
+    """Write one offline page for these run folders, and return its path."""
+    config = build(ReportConfig, {"runs": list(runs), **settings})
+    return import_module("twogrpo.report").write_report(config.runs, config.output)  # type: ignore[no-any-return]
 
 
 def export(run: str | Path, **settings: Any) -> Path:

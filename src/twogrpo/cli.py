@@ -7,10 +7,21 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any, Literal, get_args, get_origin
 
 from twogrpo import api
-from twogrpo.config import DataConfig, EvalConfig, ExportConfig, GradeConfig, Settings, TrainConfig
+from twogrpo.config import (
+    AnalyzeConfig,
+    CompareConfig,
+    DataConfig,
+    EvalConfig,
+    ExportConfig,
+    GradeConfig,
+    ReportConfig,
+    Settings,
+    TrainConfig,
+)
 from twogrpo.errors import UserError
 from twogrpo.problems import describe
 from twogrpo.recipe import flag, shipped_recipes, unknown_setting
@@ -21,9 +32,13 @@ COMMANDS: dict[str, type[Settings]] = {
     "eval": EvalConfig,
     "data": DataConfig,
     "grade": GradeConfig,
+    "compare": CompareConfig,
+    "analyze": AnalyzeConfig,
+    "report": ReportConfig,
     "export": ExportConfig,
 }
-POSITIONAL = {"data": "data", "grade": "data", "export": "run"}
+POSITIONAL = {"data": "data", "grade": "data", "report": "runs", "export": "run"}
+WITH_RECIPE = ("train", "compare")
 
 
 def _parts(annotation: Any) -> Iterator[Any]:
@@ -50,9 +65,10 @@ def _parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         command.usage = (
-            f"twogrpo {verb} {'[RECIPE] ' * (verb == 'train')}{POSITIONAL.get(verb, '').upper()}".strip() + " [flags]"
+            f"twogrpo {verb} {'[RECIPE] ' * (verb in WITH_RECIPE)}{POSITIONAL.get(verb, '').upper()}".strip()
+            + " [flags]"
         )
-        if verb == "train":
+        if verb in WITH_RECIPE:
             command.add_argument(
                 "recipe", nargs="?", help=f"a YAML file of these settings, or: {', '.join(shipped_recipes())}"
             )
@@ -90,6 +106,11 @@ def _run(arguments: list[str] | None) -> None:
         case "data" | "grade":
             rows, encode = getattr(api, verb)(**settings), json.JSONEncoder(default=describe).encode
             sys.stdout.writelines(encode(row) + "\n" for row in rows)
+        case "compare" | "analyze":
+            results = getattr(api, verb)(**settings)
+            print(printable(import_module(f"twogrpo.studies.{verb}").as_text(results)))
+        case "report":
+            print(api.report(*settings.pop("runs"), **settings))
         case "export":
             print(api.export(**settings))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from twogrpo.config import TrainConfig
+from twogrpo.config.base import MAY_CHANGE
 from twogrpo.errors import UserError
 from twogrpo.problems import BUILT_IN_NAMES, parse_address
 from twogrpo.recipe import flag
@@ -73,10 +74,11 @@ def as_recipe(config: TrainConfig) -> dict[str, Any]:
 
 
 def check_same_run(saved: dict[str, Any], config: TrainConfig) -> None:
+    free = FREE | {name for name, field in type(config).model_fields.items() if MAY_CHANGE in field.metadata}
     changes = [
         f"{flag(name)} was {saved[name]} and is now {value}"
         for name, value in as_recipe(config).items()
-        if name in saved and name not in FREE and value != saved[name]
+        if name in saved and name not in free and value != saved[name]
     ]
     if changes:
         raise UserError(f"{config.output} holds a run with other settings: {'; '.join(changes)}. {START_AFRESH}")

@@ -1,34 +1,19 @@
-"""From problems to graded groups: which prompts come next, their rollouts, and resampling."""
+"""From problems to graded groups: their rollouts, and resampling."""
 
-import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import lru_cache
-
-import numpy as np
+from dataclasses import replace
 
 from twogrpo.config import EvalConfig, TrainConfig
 from twogrpo.errors import UnusableRow, UserError
 from twogrpo.learning import is_tied
 from twogrpo.model import Chat, Policy, StopStrings, encode_images
 from twogrpo.problems import model_prompt
+from twogrpo.prompt_stream import Draw, PromptStream
 from twogrpo.rewards import Grader
 from twogrpo.sampling import Request, Sampling, make_sampler
 from twogrpo.types import Budget, Group, Problem, Rollout
-
-log = logging.getLogger("twogrpo")
-
-SHUFFLE, TRAINING, EVALUATION = range(3)  # keeps their random numbers apart
-ROWS_TO_NAME = 5
-
-
-@dataclass(frozen=True, slots=True)
-class Draw:
-    problem: Problem
-    tokens: list[int]
-    key: tuple[int, int, int]  # seed, purpose, and the number of this draw
 
 
 def load_chat(config: TrainConfig | EvalConfig, *data_sets: Sequence[Problem]) -> Chat:
@@ -46,7 +31,7 @@ class GroupSampler:
         self, policy: Policy, chat: Chat, grader: Grader, budget: Budget, config: TrainConfig | EvalConfig
     ) -> None:
         assert config.max_new_tokens
-        self.policy, self.chat, self.grader, self.sampler = policy, chat, grader, make_sampler(policy, budget)
+        self.policy, self.chat, self.grader, self.sampler = policy, chat, grader, make_sampler(policy, budget, config)
         self.context, self.max_new_tokens = policy.context, config.max_new_tokens
         self.max_prompt = min(config.max_prompt_tokens or policy.context, policy.context - 1)
         self.stop_tokens = chat.stop_tokens(policy.config, policy.model.generation_config)
@@ -93,40 +78,6 @@ class GroupSampler:
                     yield groups[number]
 
         return groups, self.grader.grade(finished_groups(), step=step, max_steps=steps)
-
-
-@lru_cache(maxsize=2)
-def _epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
-    return np.random.default_rng((seed, SHUFFLE, epoch)).permutation(count)
-
-
-class PromptStream:
-    """The problems without end, shuffled anew for each epoch. `position` is its whole state."""
-
-    def __init__(self, problems: Sequence[Problem], encode: Callable[[Problem], list[int]], seed: int) -> None:
-        self.problems, self.encode, self.seed = problems, encode, seed
-        self.position = 0
-        self.left_out: set[int] = set()
-
-    def take(self, count: int) -> list[Draw]:
-        draws: list[Draw] = []
-        while len(draws) < count:
-            epoch, offset = divmod(self.position, len(self.problems))
-            index = int(_epoch_order(self.seed, epoch, len(self.problems))[offset])
-            problem = self.problems[index]
-            try:
-                draws.append(Draw(problem, self.encode(problem), (self.seed, TRAINING, self.position)))
-            except UnusableRow as error:
-                self._leave_out(index, error)
-            self.position += 1
-        return draws
-
-    def _leave_out(self, index: int, error: UnusableRow) -> None:
-        if index not in self.left_out and len(self.left_out) < ROWS_TO_NAME:
-            log.warning("%s. It is left out; `left_out` in metrics.jsonl counts such rows.", error)
-        self.left_out.add(index)
-        if len(self.left_out) == len(self.problems):
-            raise UserError(f"No row can be used. For one, {error}.") from error
 
 
 def rewards_of(group: Group) -> list[float | None]:

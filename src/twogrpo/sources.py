@@ -5,6 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 from twogrpo.config import DataConfig, EvalConfig, GradeConfig, TrainConfig
+from twogrpo.config.data import ProblemSettings
 from twogrpo.defaults import source_name
 from twogrpo.errors import UserError
 from twogrpo.problems import (
@@ -14,13 +15,14 @@ from twogrpo.problems import (
     fingerprint,
     load_problems,
     parse_address,
+    report_overlap,
     reward_for,
 )
 from twogrpo.types import Problem
 
-__all__ = ["check_reward_suits", "fingerprint", "read", "read_held_out", "reading", "settle_reward"]
+__all__ = ["fingerprint"]
 
-Config = TrainConfig | EvalConfig | DataConfig
+Config = ProblemSettings
 
 _ONE_KIND = "Leave --reward out, and give math and code data in separate commands."
 
@@ -47,6 +49,31 @@ def read_held_out(config: Config, sources: Sequence[Any]) -> dict[str, list[Prob
         name = source_name(source)
         named[f"{name} {number}" if name in named else name] = read(config, source, "test")
     return named
+
+
+def training_data(config: TrainConfig) -> tuple[list[Problem], dict[str, list[Problem]]]:
+    """The problems to train on, and the held-out ones by name."""
+    config.eval_data = config.eval_data or ["arithmetic"] * (source_name(config.data) == "arithmetic")
+    problems, held_out = read(config, config.data, "train"), read_held_out(config, config.eval_data)
+    settle_reward(config, problems, *held_out.values())
+    report_overlap(problems, held_out)
+    return problems, held_out
+
+
+def evaluation_data(config: EvalConfig) -> dict[str, list[Problem]]:
+    held_out = read_held_out(config, config.data)
+    settle_reward(config, *held_out.values())
+    return held_out
+
+
+def one_source(config: Config, source: Any, split: str) -> list[Problem]:
+    problems = read(config, source, split)
+    settle_reward(config, problems)
+    return problems
+
+
+def inputs(config: TrainConfig) -> list[Any]:
+    return [config.data, *config.eval_data]
 
 
 def settle_reward(config: Config, *data_sets: Sequence[Problem]) -> None:

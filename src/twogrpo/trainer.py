@@ -11,8 +11,9 @@ from twogrpo.budget import plan_budget
 from twogrpo.config import TrainConfig
 from twogrpo.learning import Learner, Objective, is_tied
 from twogrpo.model import Chat, Policy
+from twogrpo.prompt_stream import Draw, PromptStream
 from twogrpo.rewards import Grader
-from twogrpo.rollouts import Draw, GroupSampler, PromptStream, resample, rewards_of
+from twogrpo.rollouts import GroupSampler, resample, rewards_of
 from twogrpo.sampling import Sampling
 from twogrpo.types import FULL_REWARD, Group, Problem
 

@@ -24,6 +24,8 @@ class Problem:
     images: tuple[Any, ...] = ()  # paths, encoded bytes or PIL images; decoded only when the problem is drawn
     system_prompt: str | None = None  # takes the place of the row's own
     template: str | None = None  # goes around the last user message
+    data_set: str = ""  # which of several --data it is from
+    reward: Any = None  # that data set's own reward, a name or a function; it counts beside those of --reward
 
 
 @dataclass(slots=True)

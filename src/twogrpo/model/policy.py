@@ -36,6 +36,7 @@ class Policy:
         self.attention_layers: list[AttentionLayer] = []  # empty if the model must take the plain path
         self.trained: dict[str, nn.Parameter] = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         self.masters: dict[str, Tensor] = dict(self.trained)
+        self.version = 0  # counts changes of the weights, for a sampler that keeps a copy
 
     @property
     def packs(self) -> bool:
@@ -57,6 +58,7 @@ class Policy:
     @torch.no_grad()
     def refresh(self) -> None:
         """Round the masters into the model, after they changed."""
+        self.version += 1
         if self.dtype != torch.float32:
             torch._foreach_copy_(list(self.trained.values()), list(self.masters.values()))
 

@@ -4,11 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 from types import ModuleType, SimpleNamespace
 from typing import Any, Self
 
+from twogrpo.config.rewards import GradingSettings
 from twogrpo.errors import UserError
 from twogrpo.rewards.code_reward import CodeReward
 from twogrpo.rewards.functions import EventLoop, Sample, UserReward, load_function
@@ -108,6 +110,16 @@ class Grader:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def make_grader(config: GradingSettings, *data_sets: Sequence[Problem]) -> Grader:
+    """The grader that a config describes, checked against the data."""
+    with ExitStack() as stack:
+        grader = stack.enter_context(Grader(config.reward, config.reward_weights))
+        for problems in data_sets:
+            grader.check(problems)
+        stack.pop_all()
+    return grader
 
 
 def _score(verdict: bool | Outcome | None) -> float | None:

@@ -1,5 +1,6 @@
 """Turns prompts into rollouts."""
 
+from twogrpo.config.sampling import SamplingSettings
 from twogrpo.model import Policy
 from twogrpo.sampling.engine import Engine
 from twogrpo.sampling.interface import Request, Sampler, Sampling
@@ -9,5 +10,5 @@ from twogrpo.types import Budget
 __all__ = ["Request", "Sampler", "Sampling", "make_sampler"]
 
 
-def make_sampler(policy: Policy, budget: Budget) -> Sampler:
+def make_sampler(policy: Policy, budget: Budget, settings: SamplingSettings | None = None) -> Sampler:
     return Engine(policy, budget) if policy.packs else PlainSampler(policy, budget)

@@ -11,8 +11,9 @@ from twogrpo.config import EvalConfig
 from twogrpo.errors import UnusableRow
 from twogrpo.hardware import choose_device, choose_dtype
 from twogrpo.model import load_policy
+from twogrpo.prompt_stream import EVALUATION, ROWS_TO_NAME, Draw
 from twogrpo.rewards import Grader
-from twogrpo.rollouts import EVALUATION, ROWS_TO_NAME, Draw, GroupSampler, load_chat
+from twogrpo.rollouts import GroupSampler, load_chat
 from twogrpo.runs.display import Display
 from twogrpo.runs.folder import RunFolder
 from twogrpo.sampling import Sampling
