@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from twogrpo import defaults, sources
+from twogrpo import defaults, naming, sources
 from twogrpo.config import AnalyzeConfig, DataConfig, EvalConfig, ExportConfig, GradeConfig, ReportConfig
 from twogrpo.errors import UserError
 from twogrpo.grading import grade_rows
@@ -27,7 +27,7 @@ if Path("/sys/kernel/mm/transparent_hugepage").exists():
 def train(recipe: str | Path | None = None, **settings: Any) -> "Result":
     """Train a model, or continue the run in `output`. The keywords are the flags of `twogrpo train`."""
     config = train_config(recipe, settings)
-    config.output = output = config.output or defaults.default_output(config)
+    config.output = output = config.output or naming.default_output(config)
     problems, held_out = sources.training_data(config)
     with make_grader(config, problems, *held_out.values()) as grader, RunFolder(output) as folder:
         folder.check_keeps(config.model, *sources.inputs(config))

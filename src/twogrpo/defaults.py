@@ -1,15 +1,13 @@
 """Fills in the settings that depend on the data, the hardware, or the run that is being continued."""
 
 import math
-import os
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 from twogrpo.config import TrainConfig
 from twogrpo.config.base import MAY_CHANGE
 from twogrpo.errors import UserError
-from twogrpo.problems import BUILT_IN_NAMES, parse_address
+from twogrpo.naming import recipe_names
 from twogrpo.recipe import flag
 from twogrpo.types import Budget
 
@@ -30,15 +28,6 @@ FREE = {
     "eval_samples",
     "save_every",
 } | BUDGET
-
-
-def source_name(source: Any) -> str:
-    return source if isinstance(source, str) else "(rows in memory)"
-
-
-def default_output(config: TrainConfig) -> Path:
-    data = Path(parse_address(config.data).name).stem if isinstance(config.data, str) else "data"
-    return Path("runs", f"{Path(config.model).name}-{data}")
 
 
 def resolve(config: TrainConfig, problems: int, on_cuda: bool, saved: dict[str, Any] | None = None) -> TrainConfig:
@@ -63,14 +52,8 @@ def resolve(config: TrainConfig, problems: int, on_cuda: bool, saved: dict[str, 
 
 def as_recipe(config: TrainConfig) -> dict[str, Any]:
     """Plain values for config.yaml, with paths that hold from any directory."""
-    return config.model_dump(exclude={"data", "eval_data", "reward", "method", "epochs", "overwrite"}) | {
-        "model": _absolute(config.model),
-        "data": _absolute_source(config.data),
-        "data_dir": config.data_dir and _absolute(config.data_dir),
-        "output": str(Path(config.output or default_output(config)).resolve()),
-        "eval_data": [_absolute_source(source) for source in config.eval_data],
-        "reward": [_reward_name(reward) for reward in config.reward],
-    }
+    plain = config.model_dump(exclude={"data", "eval_data", "reward", "method", "epochs", "overwrite"})
+    return plain | recipe_names(config)
 
 
 def check_same_run(saved: dict[str, Any], config: TrainConfig) -> None:
@@ -82,21 +65,3 @@ def check_same_run(saved: dict[str, Any], config: TrainConfig) -> None:
     ]
     if changes:
         raise UserError(f"{config.output} holds a run with other settings: {'; '.join(changes)}. {START_AFRESH}")
-
-
-def _absolute(name: str) -> str:
-    return str(Path(name).resolve()) if Path(name).exists() else name
-
-
-def _absolute_source(source: Any) -> str:
-    name = parse_address(address := source_name(source)).name
-    if name in BUILT_IN_NAMES or not Path(name).exists():
-        return address
-    return os.path.abspath(name) + address.removeprefix(name)  # a link's target may lack its extension and its images
-
-
-def _reward_name(reward: Any) -> str:
-    if isinstance(reward, str):
-        file, colon, function = reward.rpartition(":")
-        return _absolute(file) + colon + function if colon else reward
-    return f"({getattr(reward, '__name__', type(reward).__name__)}, given in Python)"

@@ -6,8 +6,8 @@ from typing import Any
 
 from twogrpo.config import DataConfig, EvalConfig, GradeConfig, TrainConfig
 from twogrpo.config.data import ProblemSettings
-from twogrpo.defaults import source_name
 from twogrpo.errors import UserError
+from twogrpo.naming import source_name
 from twogrpo.problems import (
     BUILT_IN_NAMES,
     Reading,
