@@ -5,12 +5,14 @@ from twogrpo.problems.identity import draw_distinct, fingerprint, report_overlap
 from twogrpo.problems.images import describe
 from twogrpo.problems.layouts import NO_IMAGES, Reading, is_content
 from twogrpo.problems.locate import BUILT_IN_NAMES, parse_address
+from twogrpo.problems.pairs import Pair, load_pairs, pairs_fingerprint
 from twogrpo.problems.prompts import model_prompt, text_of, user_text
 from twogrpo.problems.rows import advice_on_answers, load_problems, read_problems, reward_for, row_numbers
 
 __all__ = [
     "BUILT_IN_NAMES",
     "NO_IMAGES",
+    "Pair",
     "Reading",
     "advice_on_answers",
     "cell",
@@ -19,8 +21,10 @@ __all__ = [
     "fingerprint",
     "is_content",
     "is_missing",
+    "load_pairs",
     "load_problems",
     "model_prompt",
+    "pairs_fingerprint",
     "parse_address",
     "read_problems",
     "report_overlap",

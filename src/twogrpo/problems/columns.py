@@ -12,6 +12,7 @@ ANSWERS = (
     *("reward_model.ground_truth", "answer", "final_answer", "ground_truth", "target", "expected_answer"),
     *("gold", "gt", "solution", "label", "output"),
 )
+SIDES = ("chosen", "rejected")
 IMAGES = ("decoded_image", "images", "image", "image_paths", "image_path", "image_url", "img")
 
 

@@ -62,7 +62,7 @@ def _layout(keys: tuple[str, ...], prompt_column: str | None, answer_column: str
     )
 
 
-def to_problem(row: Row, origin: Origin, number: int, reading: Reading) -> Problem:
+def to_problem(reading: Reading, row: Row, origin: Origin, number: int) -> Problem:
     """With "" and None for a missing prompt and answer. A UserError from here does not say which row it is."""
     layout = _layout(tuple(row), reading.prompt_column, reading.answer_column, reading.completion_column)
     prompt, answer = _prompt_and_answer(row, layout, reading)
@@ -97,7 +97,7 @@ def _prompt_and_answer(row: Row, layout: _Layout, reading: Reading) -> tuple[str
                 text_of(reply["content"]) if answer is None and not (reading.answer_column or is_graded) else answer
             )
     elif layout.has_second_part:
-        prompt = _with_second_part(row, column, prompt)
+        prompt = with_second_part(row, column, prompt)
     return prompt, answer_in(answer, row.get("is_multiple_answer") in (True, "True", "TRUE", "true"))
 
 
@@ -121,7 +121,7 @@ def _joined(row: Row, column: str) -> str:
     return "\n\n".join(text for name in names if (text := _text(row, name))) if has_all else ""
 
 
-def _with_second_part(row: Row, column: str, prompt: str) -> str:
+def with_second_part(row: Row, column: str, prompt: str) -> str:
     if column == "instruction":  # Alpaca's layout
         return f"{prompt}\n\n{given}" if (given := _text(row, "input")) else prompt
     for name, gap in (("body", " "), ("context", "\n\n")):  # as in SVAMP and OlympiadBench
@@ -130,14 +130,19 @@ def _with_second_part(row: Row, column: str, prompt: str) -> str:
     return prompt
 
 
+def as_messages(value: Any) -> Messages | None:
+    if not isinstance(value, list | tuple) and getattr(value, "dtype", None) != "object":  # pandas gives NumPy arrays
+        return None
+    messages = [
+        {"role": ROLES.get(m["from"], m["from"]), "content": m.get("value")} if _has_text(m, "from") else m
+        for m in value
+    ]
+    return messages if all(map(_is_message, messages)) else None
+
+
 def _checked_messages(value: Any) -> Messages:
-    if isinstance(value, list | tuple) or getattr(value, "dtype", None) == "object":  # pandas gives NumPy arrays
-        messages = [
-            {"role": ROLES.get(m["from"], m["from"]), "content": m.get("value")} if _has_text(m, "from") else m
-            for m in value
-        ]
-        if all(map(_is_message, messages)) and any(message["role"] == "user" for message in messages):
-            return messages
+    if (messages := as_messages(value)) and any(message["role"] == "user" for message in messages):
+        return messages
     raise UserError(
         f"the prompt is {value!r:.80}. Make it text, or a list of messages, one of them from the user, each with a "
         "'role' and a 'content' that is text or a list of text and image parts."

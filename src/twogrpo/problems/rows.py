@@ -2,14 +2,16 @@
 
 import gc
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import compress
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from twogrpo.errors import UserError
 from twogrpo.problems.answers import CodeTests
-from twogrpo.problems.columns import ANSWERS, PROMPTS, is_blank
+from twogrpo.problems.columns import ANSWERS, PROMPTS, Row, is_blank
+from twogrpo.problems.files import Origin, Record
 from twogrpo.problems.layouts import NO_IMAGES, Reading, to_problem
 from twogrpo.problems.locate import read_records
 from twogrpo.problems.prompts import user_text
@@ -21,6 +23,16 @@ MAX_SKIPPED_SHARE = 0.1
 ALWAYS_SKIPPABLE = 2
 
 
+class _FromRow(Protocol):
+    @property
+    def source(self) -> str: ...
+    @property
+    def row(self) -> int: ...
+
+
+R = TypeVar("R", bound=_FromRow)
+
+
 def load_problems(data: Any, *, split: str, needs_answer: bool, **settings: Any) -> list[Problem]:
     """The problems that can be trained on. `split` counts where the data has several and names none itself."""
     reading = Reading(needs_answer, **settings)
@@ -29,7 +41,7 @@ def load_problems(data: Any, *, split: str, needs_answer: bool, **settings: Any)
         f"Looked under {reading.prompt_column or ', '.join(PROMPTS)}; the first row has {list(problems[0].columns)}. "
         "Fill them in, or name the right column with --prompt-column."
     )
-    problems = _keep(problems, [bool(p.prompt or p.images) for p in problems], "prompt", unit, advice)
+    problems = keep_usable(problems, [bool(p.prompt or p.images) for p in problems], "prompt", unit, advice)
     if reading.image_column not in (None, NO_IMAGES) and not any(problem.images for problem in problems):
         raise UserError(
             f"{problems[0].source} has no images under {reading.image_column!r}. It has {list(problems[0].columns)}."
@@ -56,10 +68,10 @@ def _with_answers(problems: list[Problem], unit: str, reading: Reading) -> list[
         advice = "Keep code problems with tests in a file of their own, or give a reward of your own with --reward."
     else:
         advice = advice_on_answers(problems[0], reading)
-    return _keep(problems, usable, "usable tests" if reward == "code" else "usable answer", unit, advice)
+    return keep_usable(problems, usable, "usable tests" if reward == "code" else "usable answer", unit, advice)
 
 
-def _keep(problems: list[Problem], usable: list[bool], lacking: str, unit: str, advice: str) -> list[Problem]:
+def keep_usable(problems: list[R], usable: list[bool], lacking: str, unit: str, advice: str) -> list[R]:
     """A few rows that lack something are skipped and named. Many are a sign that the file is misread."""
     if all(usable):
         return problems
@@ -75,15 +87,22 @@ def _keep(problems: list[Problem], usable: list[bool], lacking: str, unit: str, 
 
 def read_problems(data: Any, split: str, reading: Reading) -> tuple[list[Problem], str]:
     """A problem for every row, and what their numbers count. Rows for grading need no prompt, and may be empty."""
+    records = read_records(data, split, reading.data_dir, reading.named_columns)
+    return convert_rows(data, records, partial(to_problem, reading), keep_empty=bool(reading.completion_column))
+
+
+def convert_rows(
+    data: Any, records: Iterator[Record], convert: Callable[[Row, Origin, int], R], keep_empty: bool = False
+) -> tuple[list[R], str]:
     problems, unit = [], "row"
     with _no_garbage_collection():
-        for origin, number, row in read_records(data, split, reading.data_dir, reading.named_columns):
+        for origin, number, row in records:
             unit = origin.unit
             try:
                 if not isinstance(row, dict | Mapping):
                     raise UserError(f'it is {row!r:.40}, not an object. Write it as {{"prompt": ..., "answer": ...}}.')
-                if reading.completion_column or not all(map(is_blank, row.values())):
-                    problems.append(to_problem(row, origin, number, reading))
+                if keep_empty or not all(map(is_blank, row.values())):
+                    problems.append(convert(row, origin, number))
             except UserError as error:
                 raise UserError(f"{origin.name}, {unit} {number}: {error}") from error
     if not problems:
@@ -91,7 +110,7 @@ def read_problems(data: Any, split: str, reading: Reading) -> tuple[list[Problem
     return problems, unit
 
 
-def row_numbers(problems: Sequence[Problem], unit: str = "row") -> str:
+def row_numbers(problems: Sequence[_FromRow], unit: str = "row") -> str:
     """The first twenty, with the file's name where it is not the first one's."""
     first = problems[0].source
     numbers = [str(p.row) if p.source == first else f"{p.row} of {p.source}" for p in problems[:20]]

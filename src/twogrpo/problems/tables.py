@@ -10,14 +10,14 @@ from itertools import chain, islice
 from typing import Any
 
 from twogrpo.errors import UserError
-from twogrpo.problems.columns import ANSWERS, PROMPTS, fold, places
+from twogrpo.problems.columns import ANSWERS, PROMPTS, SIDES, fold, places
 
 log = logging.getLogger("twogrpo")
 
 HEADER_WITHIN = 30  # lines
 NESTED = ("reward_model", "extra_info")
 
-MESSAGES_AS_TEXT = re.compile(r"""\[\{["'](?:role|content)["']:""")
+MESSAGES_AS_TEXT = re.compile(r"""\[\{["'](?:role|content)["']:|\[?\{["']from["']: ["'](?:human|gpt|system)["']""")
 _LIST_OF_TEXTS_OR_OBJECTS = re.compile(r"""\[\s*\{?\s*["']""")  # but not the interval [1, 2]
 # 12,5 and 1.234,5; an accountant's (12) and 12-. The grader would take none of them for the number that was meant.
 _SPREADSHEET_NUMBER = re.compile(r"-?\d[\d.\s]*,\d+%?|\(\d[\d.]*\)|\d[\d.]*-")
@@ -37,6 +37,8 @@ def table_rows(text: str, name: str, tabs: bool, named_columns: Sequence[str]) -
     named = [fold(column) for column in header if column]
     if twice := next((column for column in named if named.count(column) > 1), None):
         raise UserError(f"{name}, line {above + 1}: two columns are named {twice!r}. Rename one.")
+    # Code keeps its indentation, a reply in JSON is text, and a pair's text joins its prompt as it is.
+    verbatim = ("prompt", *SIDES) if named_columns == SIDES else ("completion",)
     columns = [(index, column, fold(column)) for index, column in enumerate(header) if column]
     width = columns[-1][0] + 1 if columns else 0
     answers = [place.key for place in places(tuple(header), (*named_columns, *ANSWERS))]
@@ -58,7 +60,7 @@ def table_rows(text: str, name: str, tabs: bool, named_columns: Sequence[str]) -
                     f"{name}, line {line}: {len(cells)} cells, but line {above + 1} names {width} columns, {header}. "
                     f'Put "double quotes" around each cell that holds a {separator!r}, and name every column.'
                 )
-            row = {column: _value(cells[index], folded) for index, column, folded in columns}
+            row = {column: _value(cells[index], folded, verbatim) for index, column, folded in columns}
             if answers and _is_ambiguous(answer := str(row[answers[0]]), separator):
                 log.warning(
                     "%s, line %d: the answer %r is read as typed, and so are any others like it. "
@@ -95,16 +97,16 @@ def _find_header(lines: list[str], separators: str, known: tuple[str, ...]) -> t
     return max(readings, key=rank)
 
 
-def _value(text: str, column: str) -> Any:
+def _value(text: str, column: str, verbatim: tuple[str, ...]) -> Any:
     """A cell without stray spaces. Lists and objects come back from the text that pandas or `datasets` made of them."""
-    if column == "completion":  # code keeps its indentation, and a JSON reply is text
-        return _parsed(text) if MESSAGES_AS_TEXT.match(text) else text
+    if column in verbatim:
+        return parsed(text) if MESSAGES_AS_TEXT.match(text) else text
     if "\n" not in text:
         text = text.strip()
-    return _parsed(text) if column in NESTED or ("[" in text and _LIST_OF_TEXTS_OR_OBJECTS.match(text)) else text
+    return parsed(text) if column in NESTED or ("[" in text and _LIST_OF_TEXTS_OR_OBJECTS.match(text)) else text
 
 
-def _parsed(text: str) -> Any:
+def parsed(text: str) -> Any:
     """The list or object that the text spells in JSON or Python, or the text itself."""
     for parse, spelled in ((json.loads, lambda _: text), (ast.literal_eval, repr)):
         try:

@@ -1,0 +1,142 @@
+"""Rows of preferences, in the layouts of TRL, ShareGPT, Alpaca and Orca -> Pair."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from twogrpo.errors import UnusableRow
+from twogrpo.problems.columns import IMAGES, PROMPTS, SIDES, TRANSCRIPTS, Row, cell, first_filled, is_blank, places
+from twogrpo.problems.files import Origin
+from twogrpo.problems.layouts import as_messages, with_second_part
+from twogrpo.problems.locate import read_records
+from twogrpo.problems.prompts import text_of
+from twogrpo.problems.rows import convert_rows, keep_usable
+from twogrpo.problems.tables import MESSAGES_AS_TEXT, parsed
+from twogrpo.types import Messages
+
+Part = str | Messages
+
+SYSTEM = ("system", "system_prompt")
+UNSUPPORTED = "images or tools"
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    """All three are text, or all are messages. Then the prompt ends with the user's, and each side is what follows."""
+
+    prompt: Part
+    chosen: Part
+    rejected: Part
+    source: str
+    row: int
+
+
+def load_pairs(source: Any, split: str, data_dir: str | None = None) -> list[Pair]:
+    faults: dict[str, None] = {}
+    first_columns: list[str] = []
+
+    def to_pair(row: Row, origin: Origin, number: int) -> Pair:
+        first_columns[:] = first_columns or row
+        try:
+            return Pair(*_parts(row), origin.name, number)
+        except UnusableRow as fault:
+            faults[str(fault)] = None
+            return Pair("", "", "", origin.name, number)
+
+    pairs, unit = convert_rows(source, read_records(source, split, data_dir, SIDES), to_pair)
+    advice = (
+        "Each row needs a `chosen` and a `rejected` reply that differ, and a `prompt` unless both begin with it. "
+        f"The first row has {first_columns}."
+    )
+    return keep_usable(pairs, [bool(pair.prompt) for pair in pairs], f"usable pair ({'; '.join(faults)})", unit, advice)
+
+
+def pairs_fingerprint(pairs: Sequence[Pair]) -> str:
+    rows = [(pair.prompt, pair.chosen, pair.rejected) for pair in pairs]
+    return hashlib.sha256(json.dumps(rows, default=str, sort_keys=True).encode()).hexdigest()
+
+
+def _parts(row: Row) -> tuple[Part, Part, Part]:
+    if cell(row, *IMAGES, "tools", unless=_is_empty) is not None:
+        raise UnusableRow(UNSUPPORTED)
+    keys = tuple(row)
+    column, value = first_filled(row, places(keys, PROMPTS))
+    prompt, chosen, rejected = _part(value), *(_part(cell(row, side, f"{side}_response")) for side in SIDES)
+    if not chosen or not rejected:
+        raise UnusableRow("a missing side")
+    is_chat = column not in ("prompt", "") or places(keys, SYSTEM)  # TRL's standard layout alone has no roles
+    if not is_chat and isinstance(prompt, str) and isinstance(chosen, str) and isinstance(rejected, str):
+        parts: tuple[Part, Part, Part] = (prompt, chosen, rejected)
+        if not places(keys, PROMPTS):
+            parts = _split_text(chosen, rejected)
+    else:
+        parts = _conversation(row, column, prompt, _said("assistant", chosen), _said("assistant", rejected))
+    if parts[1] == parts[2]:
+        raise UnusableRow("equal sides")
+    if not parts[0]:
+        raise UnusableRow("no prompt")
+    if any(is_blank(side if isinstance(side, str) else side[-1]["content"]) for side in parts[1:]):
+        raise UnusableRow("a missing side")
+    return parts
+
+
+def _split_text(chosen: str, rejected: str) -> tuple[str, str, str]:
+    """At the start of the first word that differs. A cut within it would leave its first token out of the loss."""
+    shared = chosen[: _shared_length(chosen, rejected)]
+    end = max(shared.rfind(" "), shared.rfind("\n") + 1) or len(shared)  # some scripts have no spaces
+    return chosen[:end], chosen[end:], rejected[end:]
+
+
+def _shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    length = min(len(first), len(second))
+    return next((at for at in range(length) if first[at] != second[at]), length)
+
+
+def _conversation(row: Row, column: str, prompt: Part, chosen: Messages, rejected: Messages) -> tuple[Part, Part, Part]:
+    if not prompt or chosen[0]["role"] != "assistant":  # whole conversations, beside which a prompt is only a copy
+        end = _shared_length(chosen[:-1], rejected[:-1])
+        leading, chosen, rejected = chosen[:end], chosen[end:], rejected[end:]
+    elif isinstance(prompt, str):
+        leading = [*_history(row), *_said("user", with_second_part(row, column, prompt))]
+    else:
+        leading = prompt[:-1] if column in TRANSCRIPTS and prompt[-1]["role"] == "assistant" else prompt
+    if not leading or leading[-1]["role"] != "user":
+        raise UnusableRow("no prompt that ends with the user's message")
+    if any(side[at]["role"] != "assistant" for side in (chosen, rejected) for at in (0, -1)):
+        raise UnusableRow("a side that is no reply")
+    if isinstance(system := cell(row, *SYSTEM), str) and leading[0]["role"] != "system":
+        leading = [*_said("system", system), *leading]
+    return leading, chosen, rejected
+
+
+def _history(row: Row) -> Messages:
+    """Alpaca's earlier turns, as [question, reply]."""
+    turns = cell(row, "history", unless=_is_empty) or []
+    turns = parsed(turns) if isinstance(turns, str) else turns
+    if not all(isinstance(turn, list) and list(map(type, turn)) == [str, str] for turn in turns):
+        raise UnusableRow("a history that is no list of [question, reply]")
+    return [message for asked, reply in turns for message in _said("user", asked) + _said("assistant", reply)]
+
+
+def _said(role: str, part: Part) -> Messages:
+    return [{"role": role, "content": part}] if isinstance(part, str) else part
+
+
+def _part(value: Any) -> Part:
+    if value is None or (isinstance(value, str | int | float) and not MESSAGES_AS_TEXT.match(str(value))):
+        return "" if value is None else str(value)
+    messages = as_messages([value] if isinstance(value, Mapping) else value)
+    if messages is None:
+        raise UnusableRow(UNSUPPORTED if "tool_calls" in str(value) else "neither text nor messages")
+    for message in messages:
+        has_images = not isinstance(message["content"], str) and any(p["type"] != "text" for p in message["content"])
+        if has_images or message["role"] not in ("system", "user", "assistant") or message.get("tool_calls"):
+            raise UnusableRow(UNSUPPORTED)
+    # Arrow gives every message the keys that any has.
+    return [{k: v for k, v in m.items() if v is not None} | {"content": text_of(m["content"])} for m in messages]
+
+
+def _is_empty(value: Any) -> bool:
+    return is_blank(value) or (isinstance(value, str | list) and value in ([], "[]"))
