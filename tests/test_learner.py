@@ -8,7 +8,7 @@ from tiny import DEVICE, make_budget, make_groups, make_pair
 from twogrpo import UserError
 from twogrpo.learning import Learner, Objective, advantages
 from twogrpo.learning.logprobs import MicroBatch
-from twogrpo.learning.objective import clipped_loss, kl_penalty
+from twogrpo.objective import clipped_loss, kl_penalty
 from twogrpo.sampling import Sampling, make_sampler
 from twogrpo.sampling.draw import draw_tokens
 
@@ -96,7 +96,7 @@ def test_small_updates_survive_16_bit_compute():
 def test_a_huge_log_ratio_leaves_the_gradient_finite(log_ratio):
     logprobs = torch.zeros(2, requires_grad=True)
     other = torch.full((2,), -log_ratio)
-    loss = clipped_loss(logprobs, other, torch.tensor([1.0, -1.0]), Objective()) + kl_penalty(logprobs, other)
+    loss = clipped_loss(logprobs, other, torch.tensor([1.0, -1.0])) + kl_penalty(logprobs, other)
     loss.sum().backward()
     assert loss.isfinite().all() and logprobs.grad.isfinite().all()
 

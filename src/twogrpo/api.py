@@ -69,7 +69,7 @@ def data(data: Any, **settings: Any) -> list[dict[str, Any]]:
     if config.model:
         from twogrpo.model import Chat
 
-        chat = Chat.load(config.model, config.chat_template, config.max_pixels)
+        chat = Chat.load(config.model, config, config.max_pixels)
         for row, problem in zip(rows, problems, strict=True):
             tokens, _ = chat.encode_problem(problem, model_prompt(problem))
             row["text"] = chat.decode(tokens, skip_special_tokens=False)

@@ -44,7 +44,7 @@ WITH_RECIPE = ("train", "compare")
 def _parts(annotation: Any) -> Iterator[Any]:
     """A type and everything inside it."""
     yield annotation
-    if get_origin(annotation) is not list:
+    if get_origin(annotation) not in (list, dict):
         for inner in get_args(annotation):
             yield from _parts(inner)
 
@@ -75,14 +75,14 @@ def _parser() -> argparse.ArgumentParser:
         for name, field in config.model_fields.items():
             parts = list(_parts(field.annotation))
             choices = [choice for part in parts if get_origin(part) is Literal for choice in get_args(part)]
-            shown = not field.is_required() and field.default not in (None, []) and field.default is not False
+            shown = not field.is_required() and field.default not in (None, [], {}) and field.default is not False
             default = field.default[0] if shown and isinstance(field.default, list) else field.default
             options: dict[str, Any] = {"help": f"{field.description}{f' (default: {default})' * shown}"}
             if bool in parts:
                 options["action"] = argparse.BooleanOptionalAction
             else:
                 options["metavar"] = "|".join(choices) or ("N" if int in parts else "X" if float in parts else None)
-                if any(get_origin(part) is list for part in parts):
+                if any(get_origin(part) in (list, dict) for part in parts):
                     options |= {"nargs": "+", "action": "extend"}
             command.add_argument(name if POSITIONAL.get(verb) == name else flag(name), **options)
     return parser

@@ -107,7 +107,11 @@ class _Run:
         lora = Lora(config.lora_rank, config.lora_alpha, config.seed) if config.lora_rank else None
         chat = load_chat(config, problems, *held_out.values())
         self.trainer = trainer = Trainer(
-            config, load_policy(config.model, device, dtype, lora=lora), chat, grader, problems
+            config,
+            load_policy(config.model, device, dtype, lora=lora, trusted=config.trust_remote_code),
+            chat,
+            grader,
+            problems,
         )
         if checkpoint:
             state = checkpoints.read_state(checkpoint)

@@ -18,7 +18,7 @@ from twogrpo.types import Budget, Group, Problem, Rollout
 
 def load_chat(config: TrainConfig | EvalConfig, *data_sets: Sequence[Problem]) -> Chat:
     """Fails now, before any weights load, if the model cannot take the data's images."""
-    chat = Chat.load(config.model, config.chat_template, config.max_pixels)
+    chat = Chat.load(config.model, config, config.max_pixels)
     for problems in data_sets:
         if problem := next((problem for problem in problems if problem.images), None):
             with suppress(UnusableRow):  # named when it is drawn

@@ -31,7 +31,7 @@ class Problem:
 @dataclass(slots=True)
 class Rollout:
     tokens: list[int]  # as sampled, with the stop token if there was one
-    logprobs: list[float]  # of each token, under the distribution it was drawn from
+    logprobs: list[float]  # of each token, under the distribution it was drawn from; empty if it was not drawn
     finish: Literal["stop", "length"]
     text: str = ""  # decoded, without the stop token
     reward: float | None = None  # None: no reward function could judge it
@@ -46,6 +46,10 @@ class Group:
     problem: Problem
     prompt_tokens: list[int]
     rollouts: list[Rollout]
+
+    @property
+    def rewards(self) -> list[float | None]:
+        return [rollout.reward for rollout in self.rollouts]
 
 
 @dataclass(frozen=True, slots=True)

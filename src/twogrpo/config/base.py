@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
@@ -13,6 +14,19 @@ def as_list(value: Any) -> Any:
 def _as_sources(value: Any) -> Any:
     """A list of dicts is one source, not several."""
     return [value] if isinstance(value, list) and value and isinstance(value[0], dict) else as_list(value)
+
+
+def _as_options(value: Any) -> Any:
+    """`name=value` words from the command line, with values as YAML reads them."""
+    if isinstance(value, dict):
+        return value
+    parts = [str(word).partition("=") for word in as_list(value)]
+    if not all(name and equals for name, equals, _ in parts):
+        raise ValueError("Write each as name=value, such as enable_thinking=false")
+    try:
+        return {name: yaml.safe_load(text) for name, _, text in parts}
+    except yaml.YAMLError as error:
+        raise ValueError(f"A value is not valid YAML: {error}") from error
 
 
 def _path_as_text(value: Any) -> Any:
@@ -37,3 +51,19 @@ class WithModel(Settings):
     """Last among a config's bases, which puts the flag first in the help."""
 
     model: Name = Field(description=MODEL_HELP)
+
+
+class ModelOptions(Settings):
+    chat_template: bool = Field(True, description="wrap prompts in the model's chat template, if it has one")
+    template_options: Annotated[dict[str, Any], BeforeValidator(_as_options)] = Field(
+        {}, description="variables of the chat template, such as enable_thinking=false"
+    )
+    trust_remote_code: Annotated[bool, MAY_CHANGE] = Field(False, description="run the code that comes with the model")
+
+
+class RunSettings(Settings):
+    seed: int = Field(0, ge=0, lt=2**32, description="fixes the order of prompts and every sampled token")
+    device: Literal["auto", "cuda", "mps", "cpu"] = Field("auto", description="where to run")
+    dtype: Literal["auto"] | Precision = Field("auto", description="compute precision; weights learn in float32")
+    micro_batch_tokens: int | None = Field(None, ge=1, description="tokens a forward pass (default: from the memory)")
+    overwrite: bool = Field(False, description="discard the results already in --output")

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from twogrpo.config.base import DATA_HELP, Name, Settings, Source, Sources, as_list
+from twogrpo.config.base import DATA_HELP, ModelOptions, Name, Settings, Source, Sources, as_list
 from twogrpo.types import MAX_PIXELS
 
 
@@ -31,7 +31,7 @@ class RowSettings(Settings):
     answer_column: str | None = Field(None, description="the column with the answer, if its name is unusual")
 
 
-class ProblemSettings(RowSettings):
+class ProblemSettings(ModelOptions, RowSettings):
     image_column: str | None = Field(None, description="the column with the images, if its name is unusual, or `none`")
     data_dir: Name | None = Field(None, description="a folder with local copies of the built-in data sets")
     subset: int | None = Field(None, ge=1, description="use a fixed draw of this many distinct problems of --data")
@@ -39,7 +39,6 @@ class ProblemSettings(RowSettings):
     prompt_template: Annotated[PromptText, AfterValidator(_with_prompt_field)] | None = Field(
         None, description="text with {prompt} where the question goes; it replaces the request for a boxed answer"
     )
-    chat_template: bool = Field(True, description="wrap prompts in the model's chat template, if it has one")
     max_pixels: int = Field(MAX_PIXELS, ge=1024, description="larger images are scaled down to this many pixels")
 
 

@@ -5,24 +5,19 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from twogrpo.config.base import DATA_HELP, Precision, Sources, WithModel, as_list
+from twogrpo.config.base import DATA_HELP, RunSettings, Sources, WithModel, as_list
 from twogrpo.config.data import ProblemSettings
 from twogrpo.config.rewards import GradingSettings
 
 
-class SamplingSettings(GradingSettings, ProblemSettings):
+class SamplingSettings(RunSettings, GradingSettings, ProblemSettings):
     max_prompt_tokens: int | None = Field(None, ge=1, description="longer prompts are left out (default: the context)")
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)] = Field(
         [], description="strings that also end a completion; \\n is a line break"
     )
-    seed: int = Field(0, ge=0, lt=2**32, description="fixes the order of prompts and every sampled token")
     engine: Literal["embedded", "vllm"] = Field("embedded", description="the sampler; vllm is an extra")
-    device: Literal["auto", "cuda", "mps", "cpu"] = Field("auto", description="where to run")
-    dtype: Literal["auto"] | Precision = Field("auto", description="compute precision; weights learn in float32")
     max_sequences: int | None = Field(None, ge=1, description="rollouts decoded at once (default: from the memory)")
     cache_tokens: int | None = Field(None, ge=1, description="size of the KV cache (default: from the memory)")
-    micro_batch_tokens: int | None = Field(None, ge=1, description="tokens a forward pass (default: from the memory)")
-    overwrite: bool = Field(False, description="discard the results already in --output")
 
 
 class _EvalOnly(WithModel):

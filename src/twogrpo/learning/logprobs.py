@@ -42,7 +42,7 @@ class MicroBatch:
         self.policy, self.temperature = policy, temperature
         # A completion's last token predicts nothing.
         inputs = [prompt + completion[:-1] for prompt, completion in zip(prompts, completions, strict=True)]
-        self.pack = Pack(inputs, policy.device)
+        self.pack, self.inputs, self.completions = Pack(inputs, policy.device), inputs, completions
         predicting = [rows[len(prompt) - 1 :] for rows, prompt in zip(self.pack.rows, prompts, strict=True)]
         self.rows = torch.tensor(np.concatenate(predicting), device=policy.device)
         self.targets = torch.tensor(np.concatenate(completions), device=policy.device)
@@ -51,7 +51,8 @@ class MicroBatch:
         """What the head turns into logits; on the plain path, the logits themselves."""
         if self.policy.packs:
             return self.policy.hidden_states(self.pack).index_select(0, self.rows)
-        return self.policy.plain_logits(self.pack.tokens.tolist()).index_select(0, self.rows)
+        rows = zip(self.inputs, self.completions, strict=True)
+        return torch.cat([self.policy.plain_logits(tokens)[-len(completion) :] for tokens, completion in rows])
 
     def _chunks(self) -> Iterator[slice]:
         count = len(self.targets)
@@ -64,13 +65,20 @@ class MicroBatch:
         return _TokenLogprobs.apply(logits, self.targets[chunk], self.temperature)  # type: ignore[no-any-return, no-untyped-call]
 
     @torch.no_grad()
-    def logprobs(self) -> Tensor:
-        features = self._features()
+    def logprobs(self, features: Tensor | None = None) -> Tensor:
+        features = self._features() if features is None else features
         return torch.cat([self._logprobs(features[chunk], chunk) for chunk in self._chunks()])
 
-    def backward(self, loss: Callable[[Tensor, slice], Tensor]) -> Tensor:
-        """Add the gradient of the sum of `loss(logprobs, chunk)` over all chunks. Returns the log-probabilities."""
+    def backward_jointly(self, loss: Callable[[Tensor], Tensor]) -> Tensor:
+        """For a loss that needs all log-probabilities at once. Only the head runs twice."""
         features = self._features()
+        logprobs = self.logprobs(features).requires_grad_()
+        (slopes,) = torch.autograd.grad(loss(logprobs), logprobs)
+        return self.backward(lambda part, chunk: part @ slopes[chunk], features)
+
+    def backward(self, loss: Callable[[Tensor, slice], Tensor], features: Tensor | None = None) -> Tensor:
+        """Add the gradient of the sum of `loss(logprobs, chunk)` over all chunks. Returns the log-probabilities."""
+        features = self._features() if features is None else features
         logprobs, gradients = [], []
         for chunk in self._chunks():
             part = features[chunk].detach().requires_grad_()

@@ -1,6 +1,7 @@
 """Between text and tokens: the chat template, the one BOS, and the tokens that end a completion."""
 
 import re
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,13 @@ from jinja2 import TemplateError
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from twogrpo.config.base import ModelOptions
 from twogrpo.errors import UserError
 from twogrpo.model.images import VISION_MODELS, ImageProcessor
 from twogrpo.model.load import adapter_config, loading, vision_config
 from twogrpo.types import IMAGE_MARK, MAX_PIXELS, Messages, Problem
+
+OUR_VARIABLES = {"messages", "add_generation_prompt", "continue_final_message", "tokenize"}
 
 
 def _parts(text: str, with_images: bool) -> list[dict[str, str]]:
@@ -22,11 +26,20 @@ def _parts(text: str, with_images: bool) -> list[dict[str, str]]:
 
 
 class Chat:
-    def __init__(self, tokenizer: Any, use_template: bool = True, images: ImageProcessor | None = None) -> None:
-        self.tokenizer, self.images = tokenizer, images
+    def __init__(
+        self,
+        tokenizer: Any,
+        use_template: bool = True,
+        images: ImageProcessor | None = None,
+        variables: dict[str, Any] | None = None,
+    ) -> None:
+        self.tokenizer, self.images, self.variables = tokenizer, images, variables or {}
         if images and images.template:
             tokenizer.chat_template = images.template
         self.use_template = use_template and tokenizer.chat_template is not None
+        settable = set(re.findall(r"\w+", str(tokenizer.chat_template))) - OUR_VARIABLES if self.use_template else set()
+        if unused := self.variables.keys() - settable:
+            raise UserError(f"--template-options sets {min(unused)}, and no chat template in use has such an option.")
         self.bos: list[int] = [
             token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id != self._encode("a")[0]
         ]
@@ -34,16 +47,19 @@ class Chat:
         self.control_tokens = tuple(special - {IMAGE_MARK})
 
     @classmethod
-    def load(cls, name: str, use_template: bool = True, max_pixels: int = MAX_PIXELS) -> "Chat":
-        adapter = adapter_config(name)
+    def load(cls, name: str, options: ModelOptions | None = None, max_pixels: int = MAX_PIXELS) -> "Chat":
+        options, adapter = options or ModelOptions(), adapter_config(name)
         base = adapter.base_model_name_or_path if adapter else name
         with loading(name):
             has_own = Path(name, "tokenizer_config.json").exists()
-            tokenizer = AutoTokenizer.from_pretrained(name if has_own else base, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(
+                name if has_own else base, trust_remote_code=options.trust_remote_code
+            )
             if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # as transformers makes it from no files
                 raise ValueError("it has no tokenizer files.")
-            config = vision_config(base)
-            return cls(tokenizer, use_template, ImageProcessor(base, config, max_pixels) if config else None)
+            config = vision_config(base, options.trust_remote_code)
+            images = ImageProcessor(base, config, max_pixels) if config else None
+        return cls(tokenizer, options.chat_template is not False, images, options.template_options)
 
     def save(self, folder: Path) -> None:
         if self.images:
@@ -51,31 +67,49 @@ class Chat:
         self.tokenizer.save_pretrained(folder)
 
     def _encode(self, text: str) -> list[int]:
+        text = text.encode(errors="replace").decode()  # JSON can hold half an emoji, which tokenizers refuse
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)  # type: ignore[no-any-return]
 
     def render(self, messages: Messages, with_images: bool = False) -> str:
         """The text that the model continues."""
-        # JSON can hold half an emoji, which tokenizers refuse.
-        messages = [message | {"content": message["content"].encode(errors="replace").decode()} for message in messages]
         first = messages[0]["content"]
         already_rendered = len(messages) == 1 and isinstance(first, str) and first.startswith(self.control_tokens)
         if already_rendered or not self.use_template:
             return "\n\n".join(message["content"] for message in messages)
         prefilled = messages[-1]["role"] == "assistant"
-        try:
-            return self._apply_template(
-                messages, with_images, add_generation_prompt=not prefilled, continue_final_message=prefilled
-            )
-        except TemplateError as error:
-            raise UserError(f"The model's chat template refuses a prompt: {error}") from error
+        return self._apply_template(
+            messages, with_images, add_generation_prompt=not prefilled, continue_final_message=prefilled
+        )
 
     def _apply_template(self, messages: Messages, with_images: bool = False, **options: bool) -> str:
         if self.images:  # such templates want each message as a list of parts
             messages = [{**message, "content": _parts(message["content"], with_images)} for message in messages]
-        return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)  # type: ignore[no-any-return]
+        try:
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **self.variables, **options))
+        except TemplateError as error:
+            raise UserError(f"The model's chat template refuses a prompt: {error}") from error
 
     def encode(self, messages: Messages) -> list[int]:
         return self._with_bos(self._encode(self.render(messages)))
+
+    def encode_pair(self, prompt: str | Messages, *sides: Any) -> tuple[list[int], list[list[int]]]:
+        """The tokens that a prompt and its whole continuations share, and the rest of each. Text gets no template."""
+        if isinstance(prompt, str) or not self.use_template:
+            if not isinstance(prompt, str):
+                prompt, sides = self.render(prompt), tuple("\n\n" + self.render(side) for side in sides)
+            end = self.tokenizer.eos_token or ""
+            texts = [prompt, *(prompt + side.removesuffix(end) + end for side in sides)]
+        else:
+            start = self._apply_template(prompt, add_generation_prompt=True)
+            texts = [start, *(self._apply_template(prompt + side) for side in sides)]
+        encoded = [self._with_bos(self._encode(text)) for text in texts]
+        shared = len(commonprefix(encoded))  # a token may span the prompt's end
+        return encoded[0][:shared], [tokens[shared:] for tokens in encoded[1:]]
+
+    def encode_answer(self, text: str) -> list[int]:
+        """A completion as the model would write it, with the token that ends it."""
+        ending = self._end_of_turn() or [self.tokenizer.eos_token_id]
+        return self._encode(text) + [token for token in ending if token is not None]
 
     def _with_bos(self, tokens: list[int]) -> list[int]:
         return tokens if tokens[:1] == self.bos else self.bos + tokens
@@ -109,8 +143,11 @@ class Chat:
         for source in (self.tokenizer, *configs):
             ids = getattr(source, "eos_token_id", None)
             stops.update([ids] if isinstance(ids, int) else ids or ())
-        if self.use_template:
-            turns = [{"role": "user", "content": "question"}, {"role": "assistant", "content": "reply"}]
-            ending = self._apply_template(turns).rpartition("reply")[2].strip()
-            stops.update(token for token in self._encode(ending)[:1] if token in self.tokenizer.added_tokens_decoder)
-        return frozenset(stops)
+        return frozenset(stops.union(self._end_of_turn()))
+
+    def _end_of_turn(self) -> list[int]:
+        if not self.use_template:
+            return []
+        turns = [{"role": "user", "content": "question"}, {"role": "assistant", "content": "reply"}]
+        ending = self._apply_template(turns).rpartition("reply")[2].strip()
+        return [token for token in self._encode(ending)[:1] if token in self.tokenizer.added_tokens_decoder]

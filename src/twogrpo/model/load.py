@@ -30,6 +30,8 @@ def loading(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise UserError(f"{name} comes with code of its own. If you trust it, add --trust-remote-code.") from error
         cause = str(error).strip().splitlines()[0]
         raise UserError(
             f"Cannot load the model {name!r}. Give --model a Hugging Face id or the folder of a language model "
@@ -50,23 +52,29 @@ def adapter_config(name: str) -> Any:
         return config
 
 
-def vision_config(name: str) -> Any:
+def vision_config(name: str, trusted: bool = False) -> Any:
     """The model's config if it takes images here, else None."""
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config = AutoConfig.from_pretrained(name, trust_remote_code=trusted)
     return config if config.model_type in VISION_MODELS else None
 
 
 def load_policy(
-    name: str, device: torch.device, dtype: torch.dtype, *, train: bool = True, lora: Lora | None = None
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    train: bool = True,
+    lora: Lora | None = None,
+    trusted: bool = False,
 ) -> Policy:
-    """If `name` is an adapter, that adapter is what trains."""
+    """If `name` is an adapter, that adapter is what trains. Code that comes with it runs only if it is `trusted`."""
     name = str(Path(name).resolve()) if Path(name).is_dir() else name  # an adapter finds its base by this name
     adapter = adapter_config(name)
     needs_masters = train and not adapter and not lora
     with loading(name):
         base = adapter.base_model_name_or_path if adapter else name
-        loader = AutoModelForImageTextToText if vision_config(base) else AutoModelForCausalLM
-        model = loader.from_pretrained(base, dtype=torch.float32 if needs_masters else dtype, trust_remote_code=False)
+        loader = AutoModelForImageTextToText if vision_config(base, trusted) else AutoModelForCausalLM
+        model = loader.from_pretrained(base, dtype=torch.float32 if needs_masters else dtype, trust_remote_code=trusted)
         if adapter:
             from peft import PeftModel
 

@@ -32,5 +32,5 @@ def export_checkpoint(config: ExportConfig) -> None:
     model = policy.adapter or policy.model
     if config.merge and policy.adapter:
         model = model.merge_and_unload()  # in float32, before any rounding
-    chat = Chat.load(run.model, run.chat_template, run.max_pixels)
+    chat = Chat.load(run.model, run, run.max_pixels)
     save_model(model.to(getattr(torch, config.dtype)), chat, config.output)

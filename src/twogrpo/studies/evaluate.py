@@ -73,7 +73,9 @@ def run_evaluation(
 ) -> list[dict[str, Any]]:
     device = choose_device(config.device)
     chat = load_chat(config, *held_out.values())
-    policy = load_policy(config.model, device, choose_dtype(config.dtype, device), train=False)
+    policy = load_policy(
+        config.model, device, choose_dtype(config.dtype, device), train=False, trusted=config.trust_remote_code
+    )
     budget = plan_budget(policy, config)
     sampler = GroupSampler(policy, chat, grader, budget, config)
     if folder:

@@ -1,0 +1,117 @@
+"""Which rollouts have a gradient under an objective, and a micro-batch's loss. GRPO and DPO differ only here."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from twogrpo.learning.logprobs import MicroBatch
+from twogrpo.objective import Averaging, advantages, clipped_loss, dpo_loss, kl_penalty, token_weights
+from twogrpo.types import Group, Rollout
+
+
+@dataclass(frozen=True)
+class Objective:
+    clip_low: float = 0.2
+    clip_high: float = 0.28
+    kl: float = 0.0
+    temperature: float = 1.0
+    averaging: Averaging = "completion"
+    max_new_tokens: int = 4096  # the constant
+    tie_margin: float = 0.0
+    divide_by_std: bool = True
+    beta: float | None = None  # with one, groups are pairs and the loss is DPO's
+
+    @property
+    def needs_reference(self) -> bool:
+        return bool(self.kl or self.beta)
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    prompt: list[int]
+    rollout: Rollout
+    advantage: float
+    token_weight: float
+
+
+Unit = tuple[Sample, ...]  # samples that must share a micro-batch: one for GRPO, (chosen, rejected) for DPO
+Sums = dict[str, Tensor]
+
+
+def units_to_learn(groups: Sequence[Group], objective: Objective) -> list[Unit]:
+    """Weights are counted before ties are dropped: that is what makes dropping them exact."""
+    rollouts = [(group.prompt_tokens, rollout) for group in groups for rollout in group.rollouts]
+    if objective.beta:
+        weights = [1 / len(groups)] * len(rollouts)
+    else:
+        lengths = [len(rollout.tokens) for _, rollout in rollouts]
+        weights = token_weights(lengths, objective.averaging, objective.max_new_tokens)
+    contrasts = [a for g in groups for a in advantages(g.rewards, objective.tie_margin, objective.divide_by_std)]
+    samples = [
+        Sample(*rollout, advantage, weight)
+        for rollout, advantage, weight in zip(rollouts, contrasts, weights, strict=True)
+        if advantage or objective.kl
+    ]
+    if objective.beta:
+        return [(a, b) if a.advantage > 0 else (b, a) for a, b in zip(samples[::2], samples[1::2], strict=True)]
+    return [(sample,) for sample in samples]
+
+
+class Loss:
+    """Of one micro-batch. `reference` holds the reference model's log-probabilities, if the objective has one."""
+
+    def __init__(self, objective: Objective, samples: list[Sample], batch: MicroBatch, reference: Tensor | None):
+        self.objective, self.samples, self.batch, self.reference = objective, samples, batch, reference
+        self.lengths = [len(sample.rollout.tokens) for sample in samples]
+        per_token = np.repeat([(sample.advantage, sample.token_weight) for sample in samples], self.lengths, axis=0)
+        sampled = [s.rollout.logprobs or [math.nan] * len(s.rollout.tokens) for s in samples]
+        self.advantage, self.weight, self.sampled = (
+            torch.tensor(values, dtype=torch.float32, device=batch.policy.device)
+            for values in (*per_token.T, np.concatenate(sampled))
+        )
+
+    def backward(self, scale: float) -> Sums:
+        """Add the gradient, times `scale`."""
+        if self.objective.beta:
+            weight = scale * self.samples[0].token_weight
+            return self.sums(self.batch.backward_jointly(lambda logprobs: weight * self._pairs(logprobs)[0].sum()))
+        return self.sums(self.batch.backward(lambda logprobs, chunk: scale * self._clipped(logprobs, chunk)))
+
+    def _clipped(self, logprobs: Tensor, chunk: slice) -> Tensor:
+        objective, sampled = self.objective, self.sampled[chunk]
+        sampled = torch.where(sampled.isnan(), logprobs.detach(), sampled)  # a given answer has a ratio of 1
+        losses = clipped_loss(logprobs, sampled, self.advantage[chunk], objective.clip_low, objective.clip_high)
+        if self.reference is not None:
+            losses = losses + objective.kl * kl_penalty(logprobs, self.reference[chunk])
+        return (losses * self.weight[chunk]).sum()
+
+    def _pairs(self, logprobs: Tensor) -> tuple[Tensor, Tensor]:
+        """Each pair's loss and margin."""
+        assert self.reference is not None and self.objective.beta
+        sums = torch.stack([part.sum() for part in (logprobs - self.reference).split(self.lengths)])
+        chosen, rejected = sums[::2], sums[1::2]
+        return dpo_loss(chosen, rejected, self.objective.beta), self.objective.beta * (chosen - rejected)
+
+    def sums(self, logprobs: Tensor) -> Sums:
+        """What the metrics are made of: over the tokens, and for DPO over the pairs."""
+        sums = {"logprob_gap": (logprobs - self.sampled).abs().nansum()}
+        if self.objective.beta:
+            losses, margins = self._pairs(logprobs)
+            sums |= {"loss": losses.sum(), "margin": margins.sum(), "accuracy": (margins > 0).float().sum()}
+        elif self.reference is not None:
+            sums["kl"] = kl_penalty(logprobs, self.reference).sum()
+        return sums
+
+
+def means(sums: dict[str, float], units: Sequence[Unit]) -> dict[str, float]:
+    rollouts = [sample.rollout for unit in units for sample in unit]
+    counts = {"logprob_gap": sum(len(r.logprobs) for r in rollouts), "kl": sum(len(r.tokens) for r in rollouts)}
+    return {name: total / count for name, total in sums.items() if (count := counts.get(name, len(units)))}
+
+
+def metric_names(objective: Objective) -> tuple[str, ...]:
+    return ("loss", "margin", "accuracy") if objective.beta else ("kl",) if objective.kl else ()
