@@ -7,8 +7,9 @@ import sys
 
 import pytest
 
+from twogrpo.config.rewards import GradingSettings
 from twogrpo.problems.code import code_task
-from twogrpo.rewards import Grader
+from twogrpo.rewards import Grader, make_grader
 from twogrpo.types import Group, Problem, Rollout
 
 
@@ -26,6 +27,10 @@ needs_sandbox = pytest.mark.skipif(not _kernel_can_isolate(), reason="the code r
 def grader():
     with Grader(["code"]) as opened:
         yield opened
+
+
+def code_grader(seconds):
+    return make_grader(GradingSettings(reward="code", code_timeout=seconds))
 
 
 def fenced(code):

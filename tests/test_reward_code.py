@@ -1,13 +1,15 @@
 import json
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from programs import asserts, fenced, grader, group, needs_sandbox, reward, streams  # noqa: F401
+from programs import asserts, code_grader, fenced, grader, group, needs_sandbox, reward, streams  # noqa: F401
 
 from benchmarks import code_reward as benchmark
+from twogrpo.config.rewards import GradingSettings
 from twogrpo.errors import UserError
-from twogrpo.rewards import Grader, code_reward
+from twogrpo.rewards import Grader, code_reward, make_grader
 from twogrpo.rewards.code_blocks import find_program
 from twogrpo.types import Group, Problem, Rollout
 
@@ -31,10 +33,9 @@ def shared_rows(name):
     return benchmark.read(SHARED / name)
 
 
-def test_labelled_cases(monkeypatch):
+def test_labelled_cases():
     rows = shared_rows("cases/code.jsonl")
-    monkeypatch.setattr(code_reward, "TIME_LIMIT_SECONDS", 1)
-    with Grader(["code"]) as hasty:
+    with code_grader(1) as hasty:
         assert benchmark.grade(hasty, rows, [row["completion"] for row in rows]) == [row["correct"] for row in rows]
 
 
@@ -242,3 +243,32 @@ def test_mistakes_are_named(grader):
         grader.grade([Group(Problem("Q", "4", {}, "rows", 3), [], [Rollout([], [], "stop", "4")])])
     with pytest.raises(UserError, match="both math and code"):
         Grader(["math", "code"])
+
+
+def test_each_data_set_is_judged_by_its_own_reward():
+    def short(completions):
+        return [0.5] * len(completions)
+
+    def hints(completions, hint):
+        return [len(text) for text in hint]
+
+    def own(reward, answer, *texts, **columns):
+        problem = Problem("Q", answer, columns, "rows", 1, reward=reward)
+        return Group(problem, [], [Rollout([], [], "stop", text) for text in texts])
+
+    program = group(DOUBLE, RIGHT, DRAFT)
+    program.problem = replace(program.problem, reward="code")
+    groups = [own("math", "4", "4", "4"), program, own("exact", "spam", "ham"), own(hints, None, "", hint="abc")]
+    with make_grader(GradingSettings(reward=short, reward_weights=2), [g.problem for g in groups]) as mixed:
+        metrics = mixed.grade(groups)
+    assert [[rollout.reward for rollout in g.rollouts] for g in groups] == [[2, 2], [2, 1], [1], [4]]
+    assert program.rollouts[0].scores == {"short": 0.5, "code": 1}
+    means = {"short": 0.5, "math": 1, "code": 0.5, "exact": 0, "hints": 3}
+    assert {name: (metrics[f"reward/{name}"], metrics[f"missing/{name}"]) for name in means} == {
+        name: (mean, 0) for name, mean in means.items()
+    }
+
+    for rewards in ([], ["math"]):  # named twice, it counts once
+        with make_grader(GradingSettings(reward=rewards), [groups[0].problem]) as alone:
+            alone.grade(groups[:1])
+        assert groups[0].rollouts[0].reward == 1

@@ -185,12 +185,12 @@ def test_degenerate_answers_do_not_reach_the_deadline(grader):
     answers = [piece * 100 + "1" for piece in PIECES.split("|")]
     answers += [opening * 150 + "1" + closing * 150 for opening, closing in ("()", "{}", (r"\{", r"\}"))]
     groups = [group(gold, rf"\boxed{{{answer}}}") for answer in answers for gold in ("85", "x<2")]
-    assert grader.grade(groups) == {"math_timeouts": 0}
+    assert grader.grade(groups) == {"missing/math": 0, "math_timeouts": 0}
     assert not any(item.rollouts[0].reward for item in groups)
 
 
 def test_the_deadline_blocks_nothing_and_spares_those_in_the_queue(grader):
-    groups = [group("3", TOWER) for _ in grader._built_in._pool.workers] + [group("2", r"\boxed{\sqrt{4}}")]
+    groups = [group("3", TOWER) for _ in grader._built_ins["math"]._pool.workers] + [group("2", r"\boxed{\sqrt{4}}")]
     before, waits = children(), []
 
     def sampler():
@@ -199,7 +199,7 @@ def test_the_deadline_blocks_nothing_and_spares_those_in_the_queue(grader):
             yield item
             waits.append(time.monotonic() - start)
 
-    assert grader.grade(sampler()) == {"math_timeouts": len(groups) - 1}
+    assert grader.grade(sampler()) == {"missing/math": 0, "math_timeouts": len(groups) - 1}
     assert [item.rollouts[0].reward for item in groups] == [0] * (len(groups) - 1) + [1]
     assert max(waits) < 0.5
     assert len(before - children()) == len(children() - before) == len(groups) - 1

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 
 import psutil
 import pytest
-from programs import asserts, fenced, grader, group, needs_sandbox, reward, streams  # noqa: F401
+from programs import asserts, code_grader, fenced, grader, group, needs_sandbox, reward, streams  # noqa: F401
 
 from twogrpo.errors import UserError
 from twogrpo.rewards import Grader, code_reward
@@ -112,24 +112,22 @@ def test_limits(grader, excess, modest, excessive):
     assert [rollout.reward for rollout in graded.rollouts] == [1, 0]
 
 
-def test_computing_and_sleeping_both_run_out_of_time(monkeypatch):
-    monkeypatch.setattr(code_reward, "TIME_LIMIT_SECONDS", 0.3)
+def test_computing_and_sleeping_both_run_out_of_time():
     bodies = ["sum(range(10**9))", "time.sleep(20)", "[time.sleep(0.001) for _ in range(20000)]"]
     graded = group(asserts("assert f() == 1"), *(f"import time\ndef f():\n {body}\n return 1" for body in bodies))
-    with Grader(["code"]) as hasty:
+    with code_grader(0.3) as hasty:
         assert hasty.grade([graded])["code_timeouts"] == 3
     assert [rollout.reward for rollout in graded.rollouts] == [0, 0, 0]
 
 
 def test_waiting_for_a_core_or_a_worker_costs_no_time(monkeypatch):
-    monkeypatch.setattr(code_reward, "TIME_LIMIT_SECONDS", 0.3)
     monkeypatch.setattr(code_reward, "MAX_WORKERS", 6)
     core = min(os.sched_getaffinity(0))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6))
     work = "def work():\n while time.process_time() < 0.15: pass\n print('done')"
     graded = group(DONE, *[f"import threading, time\n{work}\nthreading.Thread(target=work).start()"] * 8)
-    with Grader(["code"]) as crowded:
-        for server in crowded._built_in._pool.workers:
+    with code_grader(0.3) as crowded:
+        for server in crowded._built_ins["code"]._pool.workers:
             os.sched_setaffinity(server.process.pid, {core})
         crowded.grade([graded])
     assert [rollout.reward for rollout in graded.rollouts] == [1] * 8
@@ -157,7 +155,7 @@ def running_program(monkeypatch, tmp_path):
     with ThreadPoolExecutor(1) as thread, Grader(["code"]) as busy:
         result = thread.submit(reward, busy, DONE, WAITS)
         wait_until(lambda: list(tmp_path.glob("*/started")))
-        server = psutil.Process(busy._built_in._pool.workers[0].process.pid)
+        server = psutil.Process(busy._built_ins["code"]._pool.workers[0].process.pid)
         yield busy, result, server, *server.children()
 
 

@@ -45,8 +45,9 @@ def grade_rows(config: GradeConfig) -> list[dict[str, Any]]:
         sources.check_reward_suits(config.reward, problems)
         raise UserError(f"{first.source}: no row has a usable answer. {advice_on_answers(first, reading)}")
     for name in usable:
-        with Grader(config.reward or [name], config.reward_weights) as grader:
-            grader.check(problems)
+        with Grader(config.reward or [name], config.reward_weights, settings=config) as grader:
+            if not config.reward or name == "any":
+                grader.check([group.problem for group in suited[name]])
             grader.grade(group for group in suited[name] if group.rollouts)
 
     unjudged: defaultdict[str, list[Problem]] = defaultdict(list)

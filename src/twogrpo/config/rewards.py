@@ -12,6 +12,7 @@ class GradingSettings(RowSettings):
     reward_weights: Annotated[list[float], BeforeValidator(as_list)] | None = Field(
         None, description="a weight for each reward (default: 1 each)"
     )
+    code_timeout: float = Field(10.0, gt=0, description="the seconds that the code reward gives each run of a program")
 
 
 class GradeConfig(GradingSettings):

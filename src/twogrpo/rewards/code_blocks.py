@@ -4,6 +4,8 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from twogrpo.rewards.extraction import after_thinking
+
 _OPENING = re.compile(r"[^`]*(`{3,}) ?([\w+#-]*)")
 _PYTHON = re.compile(r"py(?:thon)?3?", re.IGNORECASE)
 _READS_INPUT = re.compile(r"input\(|stdin|open\(0|read\(0")
@@ -14,9 +16,7 @@ def find_program(completion: str, names: Sequence[str], *, cut_off: bool) -> str
 
     So neither a draft before it nor an example of its use after it is taken.
     """
-    text = completion.rpartition("</think>")[2]
-    if "<think>" in text:
-        return ""
+    text = after_thinking(completion)
     answer = text.rpartition("<answer>")[2].partition("</answer>")[0]
     blocks = list(_blocks(answer, cut_off)) or list(_blocks(text, cut_off))
     if not blocks and not cut_off:  # bare code, as a base model writes it

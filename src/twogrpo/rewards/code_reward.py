@@ -17,11 +17,11 @@ from twogrpo.errors import UserError
 from twogrpo.rewards.code_blocks import defines, find_program
 from twogrpo.rewards.pool import Pool, cores
 from twogrpo.rewards.sandbox.limits import OUTPUT_BYTES, Outcome
+from twogrpo.rewards.verdicts import BuiltIn, Verdict
 from twogrpo.types import Problem, Rollout
 
 log = logging.getLogger("twogrpo")
 
-TIME_LIMIT_SECONDS = 10.0
 MAX_WORKERS = 16
 NEEDS = (
     "It needs Linux 5.13 or later with Landlock switched on (`landlock` in /sys/kernel/security/lsm; gVisor has none), "
@@ -37,11 +37,13 @@ class SandboxError(RuntimeError):
     """The sandbox itself failed, which says nothing about the program."""
 
 
-class CodeReward:
-    def __init__(self) -> None:
+class CodeReward(BuiltIn):
+    has_deadline = True
+
+    def __init__(self, seconds: float) -> None:
         if sys.platform != "linux":
             raise UserError(f"The code reward has no sandbox on {sys.platform}. {NEEDS}")
-        self._pool = Pool([_Server() for _ in range(min(cores(), MAX_WORKERS))])
+        self._pool = Pool([_Server(seconds) for _ in range(min(cores(), MAX_WORKERS))])
         self._reported: set[tuple[str, int]] = set()
         try:
             echo = self._pool.workers[0].run({"sources": ["print(input())"]}, stdin="ready")
@@ -51,20 +53,20 @@ class CodeReward:
             self.close()
             raise UserError(f"The code reward runs nothing without its sandbox: {error}\n{NEEDS}") from error
 
-    def submit(self, problem: Problem, rollout: Rollout) -> Future[Outcome]:
-        """Start to judge a rollout. Never waits for a worker."""
+    def submit(self, problem: Problem, rollout: Rollout) -> Future[Verdict]:
         return self._pool.submit(lambda server: self._judge(server, problem, rollout))
 
-    def _judge(self, server: "_Server", problem: Problem, rollout: Rollout) -> Outcome:
+    def _judge(self, server: "_Server", problem: Problem, rollout: Rollout) -> Verdict:
         tests = _tests_of(problem)
         code = find_program(rollout.text, tests.get("names", []), cut_off=rollout.finish == "length")
         if not code.strip():
-            return Outcome.FAILED
+            return Verdict(0.0)
         outcome = _test_streams(server, code, tests) if "inputs" in tests else _test_functions(server, code, tests)
         if outcome is Outcome.UNTESTED and (row := (problem.source, problem.row)) not in self._reported:
             self._reported.add(row)
             log.warning("%s, row %d: no score, as its tests cannot start or never call the program.", *row)
-        return outcome
+        score = None if outcome is Outcome.UNTESTED else float(outcome is Outcome.PASSED)
+        return Verdict(score, timed_out=outcome is Outcome.TIMED_OUT)
 
     def close(self) -> None:
         self._pool.close()
@@ -105,7 +107,7 @@ def _test_functions(server: "_Server", code: str, tests: dict[str, Any]) -> Outc
 
 
 class _Server:
-    def __init__(self) -> None:
+    def __init__(self, seconds: float) -> None:
         # Installed packages, but no folder of the user's own, and nothing else of the environment.
         packages = [path for path in sys.path if Path(path).name in ("site-packages", "dist-packages")]
         environment = {
@@ -119,7 +121,7 @@ class _Server:
         }
         self._socket, other_end = socket.socketpair()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        arguments = (Path(__file__).parent, other_end.fileno(), TIME_LIMIT_SECONDS)
+        arguments = (Path(__file__).parent, other_end.fileno(), seconds)
         with other_end:
             self.process = subprocess.Popen(
                 [sys.executable, "-SP", "-Xutf8", "-c", _START, *map(str, arguments)],

@@ -62,12 +62,15 @@ class _Found(NamedTuple):
     content: str
 
 
+def after_thinking(completion: str) -> str:
+    """Nothing, where the thinking never ends."""
+    text = completion.rpartition("</think>")[2]
+    return "" if "<think>" in text else text
+
+
 def final_answer(completion: str, *, cut_off: bool) -> str | None:
     """The answer that a completion commits to. A list or a hedge comes back with all its members."""
-    text = completion.rpartition("</think>")[2]
-    if "<think>" in text:
-        return None
-    text = re.sub(r"</?answer>", "\n", text)
+    text = re.sub(r"</?answer>", "\n", after_thinking(completion))
     boxes = [box for box in _boxes(text) if box.content]
     after_boxes = text[boxes[-1].end :] if boxes else text
     # The last line of a completion that was cut off may have lost digits.

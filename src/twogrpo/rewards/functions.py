@@ -28,7 +28,7 @@ def load_function(spec: str, modules: dict[Path, ModuleType]) -> Callable[..., A
     file, _, name = spec.rpartition(":")
     if not file.endswith(".py"):
         raise UserError(
-            f"Unknown reward {spec!r}. Use 'math', 'code', or name a function of yours as file.py:function."
+            f"Unknown reward {spec!r}. Use math, code, exact or json, or name a function of yours as file.py:function."
         )
     path = Path(file).expanduser().resolve()
     if not path.is_file():

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import fmean
 from types import ModuleType, SimpleNamespace
@@ -13,81 +13,115 @@ from typing import Any, Self
 from twogrpo.config.rewards import GradingSettings
 from twogrpo.errors import UserError
 from twogrpo.rewards.code_reward import CodeReward
-from twogrpo.rewards.functions import EventLoop, Sample, UserReward, load_function
+from twogrpo.rewards.functions import EventLoop, UserReward, load_function
+from twogrpo.rewards.literal import LITERAL
 from twogrpo.rewards.math_reward import MathReward
-from twogrpo.rewards.sandbox.limits import Outcome
+from twogrpo.rewards.verdicts import BuiltIn, Verdict
 from twogrpo.types import Group, Problem, Rollout
 
-BUILT_IN: dict[str, type[MathReward | CodeReward]] = {"math": MathReward, "code": CodeReward}
+Spec = str | Callable[..., Any]  # "math", "code", "exact", "json", "file.py:function", or a function
+
+BUILT_IN: dict[str, Callable[[GradingSettings], BuiltIn]] = {
+    "math": lambda _: MathReward(),
+    "code": lambda settings: CodeReward(settings.code_timeout),
+    "exact": lambda _: LITERAL["exact"],
+    "json": lambda _: LITERAL["json"],
+}
 
 
 class Grader:
-    """Rewards by name ("math", "code", "file.py:function") or as callables. Close it, or use it in `with`."""
+    """`rewards` judge every row, and each of `own` the rows that name it. Close it, or use it in `with`."""
 
-    def __init__(self, rewards: Sequence[str | Callable[..., Any]], weights: Sequence[float] | None = None) -> None:
+    def __init__(
+        self,
+        rewards: Sequence[Spec],
+        weights: Sequence[float] | None = None,
+        own: Sequence[Spec] = (),
+        settings: GradingSettings | None = None,
+    ) -> None:
         weights = [1.0] * len(rewards) if weights is None else weights
-        if not rewards:
-            raise UserError("No reward is given. Use --reward math, --reward code or --reward file.py:function.")
+        if not rewards and not own:
+            raise UserError("No reward is given. Use --reward with math, code, exact, json or file.py:function.")
         if len(weights) != len(rewards):
             raise UserError(f"--reward-weights has {len(weights)} values for {len(rewards)} rewards. Give one each.")
-        if not all(map(math.isfinite, weights)) or not any(weights):
+        if not all(map(math.isfinite, weights)) or not (any(weights) or own):
             raise UserError(f"--reward-weights is {list(weights)}. Give finite numbers, not all of them 0.")
-        self.names = _unique_names(rewards)
-        kinds = [kind for kind in BUILT_IN if kind in rewards]
-        if len(kinds) > 1:
-            raise UserError("--reward has both math and code, but a row holds an answer or tests. Choose one.")
-        self.needs_answer = bool(kinds)
-        self._kind = kinds[0] if kinds else None
-        self._weights = dict(zip(self.names, weights, strict=True))
-        self._loop = EventLoop()
-        self._built_in_names = [name for name, reward in zip(self.names, rewards, strict=True) if reward in kinds]
-        modules: dict[Path, ModuleType] = {}
-        self._functions = [
-            UserReward(load_function(reward, modules) if isinstance(reward, str) else reward, name, self._loop)
-            for name, reward in zip(self.names, rewards, strict=True)
-            if reward not in kinds
-        ]
-        self._built_in = BUILT_IN[kinds[0]]() if kinds else None  # last, so that a mistake above leaves no process
+        if "math" in rewards and "code" in rewards:
+            raise UserError(
+                "--reward has both math and code, but a row holds an answer or tests. Leave them out of --reward, "
+                "and each data set gets its own."
+            )
+        specs = list(rewards)
+        for spec in own:
+            specs += [] if spec in specs else [spec]
+        self.names = _unique_names(specs)
+        named = list(zip(self.names, specs, strict=True))
+        self._own = dict(named[len(rewards) :])
+        self._weights = dict(zip(self.names, [*weights, *[1.0] * len(self._own)], strict=True))
+        self._built_ins: dict[str, BuiltIn] = {}
+        self._functions: dict[str, UserReward] = {}
+        settings = settings or GradingSettings()
+        with ExitStack() as stack:
+            loop = stack.enter_context(closing(EventLoop()))
+            modules: dict[Path, ModuleType] = {}
+            for name, spec in named:
+                if isinstance(spec, str) and spec in BUILT_IN:
+                    self._built_ins[name] = stack.enter_context(closing(BUILT_IN[spec](settings)))
+                else:
+                    function = load_function(spec, modules) if isinstance(spec, str) else spec
+                    self._functions[name] = UserReward(function, name, loop)
+            self.close = stack.pop_all().close
+
+    def _judges(self, name: str, problem: Problem) -> bool:
+        return name not in self._own or self._own[name] == problem.reward
 
     def check(self, problems: Sequence[Problem]) -> None:
-        """Fail now, not after the first sampling step, if a function needs a column that the data lacks."""
-        for function in self._functions:
-            function.check(problems)
+        """Fail now, not after the first sampling step, if a reward cannot judge its rows of this data set."""
+        for name, reward in (self._built_ins | self._functions).items():
+            reward.check([problem for problem in problems if self._judges(name, problem)])
 
     def grade(self, groups: Iterable[Group], *, step: int = 0, max_steps: int = 0) -> dict[str, float]:
         """Fill in every rollout's `scores` and `reward`, and return metrics. `groups` may still be being sampled."""
         arrived: list[Group] = []
-        verdicts: list[Future[Any]] = []
-        for group in groups:
+        judged: dict[str, list[Group]] = {name: [] for name in self.names}
+        verdicts: defaultdict[str, list[Future[Verdict]]] = defaultdict(list)
+        for group in filter(lambda group: group.rollouts, groups):
             arrived.append(group)
-            if self._built_in:
-                verdicts += [self._built_in.submit(group.problem, rollout) for rollout in group.rollouts]
-        samples = [(group.problem, rollout) for group in arrived for rollout in group.rollouts]
-        if not samples:
-            return {}
+            if not (names := [name for name in self.names if self._judges(name, group.problem)]):
+                raise UserError(f"{group.problem.source} has no reward. Give it one of its own, or add --reward.")
+            for rollout in group.rollouts:
+                rollout.scores = dict.fromkeys(names)
+            for name in names:
+                judged[name].append(group)
+                if built_in := self._built_ins.get(name):
+                    verdicts[name] += [built_in.submit(group.problem, rollout) for rollout in group.rollouts]
 
-        scores, metrics = self._run_functions(samples, SimpleNamespace(global_step=step, max_steps=max_steps))
-        if self._built_in:
-            results = [verdict.result() for verdict in verdicts]
-            metrics[f"{self._kind}_timeouts"] = sum(result is None or result is Outcome.TIMED_OUT for result in results)
-            scores |= {name: list(map(_score, results)) for name in self._built_in_names}
-        for index, (_, rollout) in enumerate(samples):
-            rollout.scores = {name: scores[name][index] for name in self.names}
-        for group in arrived:
-            _combine(group.rollouts, self._weights)
-
-        for name in self.names:
-            given = [score for score in scores[name] if score is not None]
+        metrics: dict[str, float] = {}
+        logged: defaultdict[str, list[float]] = defaultdict(list)
+        state = SimpleNamespace(global_step=step, max_steps=max_steps)
+        for name in (*self._functions, *self._built_ins):  # the built-in ones work on meanwhile
+            if not (rollouts := [rollout for group in judged[name] for rollout in group.rollouts]):
+                continue
+            if name in self._functions:
+                scores = self._run_function(name, judged[name], state, logged)
+            else:
+                scores = [verdict.result().score for verdict in verdicts[name]]
+                if self._built_ins[name].has_deadline:
+                    metrics[f"{name}_timeouts"] = sum(verdict.result().timed_out for verdict in verdicts[name])
+            for rollout, score in zip(rollouts, scores, strict=True):
+                rollout.scores[name] = score
+            given = [score for score in scores if score is not None]
+            metrics[f"missing/{name}"] = len(scores) - len(given)
             if given and len(self.names) > 1:
                 metrics[f"reward/{name}"] = fmean(given)
-            if name not in self._built_in_names or self._kind == "code":
-                metrics[f"missing/{name}"] = len(samples) - len(given)
-        return metrics
+        for group in arrived:
+            _combine(group.rollouts, {name: self._weights[name] for name in group.rollouts[0].scores})
+        return {name: fmean(values) for name, values in logged.items()} | metrics
 
-    def _run_functions(
-        self, samples: Sequence[Sample], state: SimpleNamespace
-    ) -> tuple[dict[str, list[float | None]], dict[str, float]]:
-        logged: defaultdict[str, list[float]] = defaultdict(list)
+    def _run_function(
+        self, name: str, groups: Sequence[Group], state: SimpleNamespace, logged: dict[str, list[float]]
+    ) -> list[float | None]:
+        samples = [(group.problem, rollout) for group in groups for rollout in group.rollouts]
 
         def log_metric(name: str, value: float) -> None:
             logged[name].append(float(value))
@@ -97,13 +131,7 @@ class Grader:
                 rollout.extras[column] = value
 
         hooks = {"trainer_state": state, "log_metric": log_metric, "log_extra": log_extra}
-        scores = {function.name: function.score(samples, hooks) for function in self._functions}
-        return scores, {name: fmean(values) for name, values in logged.items()}
-
-    def close(self) -> None:
-        if self._built_in:
-            self._built_in.close()
-        self._loop.close()
+        return self._functions[name].score(samples, hooks)
 
     def __enter__(self) -> Self:
         return self
@@ -114,16 +142,13 @@ class Grader:
 
 def make_grader(config: GradingSettings, *data_sets: Sequence[Problem]) -> Grader:
     """The grader that a config describes, checked against the data."""
+    own = {id(p.reward): p.reward for problems in data_sets for p in problems if p.reward is not None}
     with ExitStack() as stack:
-        grader = stack.enter_context(Grader(config.reward, config.reward_weights))
+        grader = stack.enter_context(Grader(config.reward, config.reward_weights, list(own.values()), config))
         for problems in data_sets:
             grader.check(problems)
         stack.pop_all()
     return grader
-
-
-def _score(verdict: bool | Outcome | None) -> float | None:
-    return None if verdict is Outcome.UNTESTED else float(verdict is True or verdict is Outcome.PASSED)
 
 
 def _combine(rollouts: Sequence[Rollout], weights: Mapping[str, float]) -> None:
@@ -144,7 +169,7 @@ def _combine(rollouts: Sequence[Rollout], weights: Mapping[str, float]) -> None:
         rollout.reward = sum(weights[name] * score for name, score in (means | own).items()) if own else None
 
 
-def _unique_names(rewards: Sequence[str | Callable[..., Any]]) -> list[str]:
+def _unique_names(rewards: Sequence[Spec]) -> list[str]:
     names: list[str] = []
     for reward in rewards:
         if isinstance(reward, str):

@@ -2,17 +2,20 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
 from twogrpo.errors import UserError
-from twogrpo.rewards.comparison import quick_verdict
+from twogrpo.rewards.comparison import is_product, quick_verdict
 from twogrpo.rewards.extraction import final_answer
 from twogrpo.rewards.math_notation import tidy
 from twogrpo.rewards.pool import Pool, cores
+from twogrpo.rewards.verdicts import BuiltIn, Verdict, settled
 from twogrpo.types import Problem, Rollout
 
 DEADLINE_SECONDS = 5.0
@@ -25,30 +28,46 @@ from twogrpo.rewards.math_worker import main
 main(float(sys.argv[1]))
 """
 
-Verdict = Future[bool | None]  # None: the deadline passed
+_JSON_OBJECT = re.compile(r'\{\s*".*\}', re.DOTALL)
+_TEXT = re.compile(r"(?![\d(.-])[^\\=^<>+*$|{}\[\]]+")
+_WORD = re.compile(r"[^\W\d_]{3,}|[\u0900-\u1cff\u3040-\ud7ff]{2,}")  # other scripts have shorter words
+_MATH_WORD = re.compile(
+    r"(?-i:[A-J]+)|yes|true|false|none|and|odd|even|undefined|inf(?:inity|inite)?|sqrt|exp|log|(?:arc)?(?:sin|cos|tan)"
+    r"|zero|one|two|three|four|five|six|seven|eight|nine|ten",
+    re.IGNORECASE,
+)
 
 
-def _settled(is_right: bool) -> Verdict:
-    verdict = Verdict()
-    verdict.set_result(is_right)
-    return verdict
+def is_plainly_not_math(answer: str | None) -> bool:
+    """Whether it is words, a label or a JSON object. Yes and no, choices' letters and LaTeX count as math."""
+    text = (answer or "").strip()
+    if _TEXT.fullmatch(text):
+        return any(not _MATH_WORD.fullmatch(word) and not is_product(word) for word in _WORD.findall(text))
+    return bool(_JSON_OBJECT.fullmatch(text))
 
 
-_SETTLED = (_settled(False), _settled(True))  # shared, because a future costs more to make than a quick verdict
+class MathReward(BuiltIn):
+    has_deadline = True
 
-
-class MathReward:
     def __init__(self) -> None:
         self._pool = Pool([_Worker() for _ in range(max(1, min(cores() - 1, MAX_WORKERS)))])
 
-    def submit(self, problem: Problem, rollout: Rollout) -> Verdict:
-        """Start to judge a rollout. Never waits for a worker."""
+    def check(self, problems: Sequence[Problem]) -> None:
+        others = [problem for problem in problems if is_plainly_not_math(problem.answer)]
+        if 2 * len(others) > len(problems):
+            raise UserError(
+                f"{others[0].source}: {len(others)} of {len(problems)} answers are not math, such as "
+                f"{others[0].answer!r:.60} in row {others[0].row}. Use --reward exact for a label or a short text, "
+                "--reward json for a JSON object, or a function of your own."
+            )
+
+    def submit(self, problem: Problem, rollout: Rollout) -> Future[Verdict]:
         if problem.answer is None:
             raise UserError(f"{problem.source}, row {problem.row}: the math reward needs an answer. Add one.")
         gold = tidy(problem.answer)
         answer = tidy(final_answer(rollout.text, cut_off=rollout.finish == "length") or "")
         known = quick_verdict(gold, answer)
-        return self._pool.submit(lambda worker: worker.compare(gold, answer)) if known is None else _SETTLED[known]
+        return self._pool.submit(lambda worker: worker.compare(gold, answer)) if known is None else settled(known)
 
     def close(self) -> None:
         self._pool.close()
@@ -68,12 +87,12 @@ class _Worker:
             start_new_session=True,  # out of reach of the terminal's Ctrl-C
         )
 
-    def compare(self, gold: str, answer: str) -> bool | None:
+    def compare(self, gold: str, answer: str) -> Verdict:
         assert self.process.stdin and self.process.stdout
         if self.process.poll() is None:
             self.process.stdin.write(json.dumps([gold, answer]).encode() + b"\n")
             if reply := self.process.stdout.readline():
-                return bool(json.loads(reply))
+                return Verdict(float(json.loads(reply)))
         status = self.process.wait()
         if status != -signal.SIGPROF:
             raise RuntimeError(
@@ -82,7 +101,7 @@ class _Worker:
             )
         self.stop()
         self._start()
-        return None
+        return Verdict(0.0, timed_out=True)
 
     def interrupt(self) -> None:
         self.process.kill()

@@ -1,0 +1,129 @@
+"""The built-in rewards for rows that hold the literal answer: `exact` for a label, `json` for an object."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Sequence
+from concurrent.futures import Future
+from decimal import Decimal
+from typing import Any
+
+from twogrpo.errors import UserError
+from twogrpo.rewards.extraction import after_thinking
+from twogrpo.rewards.verdicts import BuiltIn, Verdict, settled
+from twogrpo.types import Problem, Rollout
+
+MAX_DEPTH = 32
+
+_TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u3002", "''\"\".", "\u200b\ufeff\xad")
+_FULL_WIDTH = re.compile("[\uff01-\uffef]+")  # NFKC on everything would also turn 2³ into 23
+_WRAPPED = re.compile(r"(?:([*`\"'])(.+)\1|<answer>(.+)</answer>|(.*[^.])\.)")
+_NUMBER = re.compile(r"[-+]?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d{1,3})?", re.ASCII)  # 007 is a code, not 7
+
+Fields = dict[tuple[str, ...], Any]
+
+
+def normalize_label(text: str) -> str:
+    """The same for all the ways to write a label that the exact reward accepts."""
+    text = _FULL_WIDTH.sub(lambda wide: unicodedata.normalize("NFKC", wide[0]), text).translate(_TYPOGRAPHY)
+    text = unicodedata.normalize("NFC", unicodedata.normalize("NFD", text).casefold())
+    text = re.sub(r" \B|\B ", "", " ".join(text.split()))  # a space counts only between two words
+    for _ in range(8):
+        if not (wrapped := _WRAPPED.fullmatch(text)):
+            break
+        text = wrapped[2] or wrapped[3] or wrapped[4]
+    return text
+
+
+class _Literal(BuiltIn):
+    needs: str
+
+    def score(self, answer: str, reply: str) -> float | None:
+        """None where it is the answer that cannot be used."""
+        raise NotImplementedError
+
+    def can_use(self, answer: str | None) -> bool:
+        return answer is not None and self.score(answer, after_thinking(answer)) == 1
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        if unusable := [problem for problem in problems if not self.can_use(problem.answer)]:
+            first, rows = unusable[0], ", ".join(str(problem.row) for problem in unusable[:20])
+            raise UserError(
+                f"{first.source}, row {rows}{', ...' * (len(unusable) > 20)}: {self.needs}, and row {first.row} has "
+                f"{first.answer!r:.80}. Mend these rows, name the right --answer-column, or choose another --reward."
+            )
+
+    def submit(self, problem: Problem, rollout: Rollout) -> Future[Verdict]:
+        reply = "" if rollout.finish == "length" else after_thinking(rollout.text)
+        return settled(self.score(problem.answer or "", reply))
+
+
+class ExactReward(_Literal):
+    needs = "the exact reward needs an answer"
+
+    def score(self, answer: str, reply: str) -> float | None:
+        return float(normalize_label(reply) == label) if (label := normalize_label(answer)) else None
+
+
+class JsonReward(_Literal):
+    needs = "the json reward needs a JSON object with at least one field and no key twice"
+
+    def score(self, answer: str, reply: str) -> float | None:
+        if not (expected := _fields(answer)):
+            return None
+        before, opening, rest = reply.partition("{")  # up to the last brace, so that a second object spoils the first
+        given = {} if before.rstrip().endswith("[") else _fields(opening + rest[: rest.rfind("}") + 1])
+        right = sum(path in given and _same(value, given[path]) for path, value in expected.items())
+        return right / max(len(expected), len(given))
+
+
+LITERAL = {"exact": ExactReward(), "json": JsonReward()}
+
+
+def literal_answer(problem: Problem, rewards: Sequence[Any]) -> str | None:
+    """A completion that earns full credit, where `rewards` or the problem's own include exact or json."""
+    judges = [judge for name, judge in LITERAL.items() if name in (*rewards, problem.reward)]
+    return problem.answer if judges and all(judge.can_use(problem.answer) for judge in judges) else None
+
+
+def _fields(text: str) -> Fields:
+    """The innermost values of a JSON object, by their paths. Empty if it is no such thing."""
+    try:
+        value = json.loads(text, object_pairs_hook=_object, parse_int=Decimal, parse_float=Decimal, parse_constant=int)
+        return _flat(value, (), 0) if isinstance(value, dict) and value else {}
+    except (ValueError, ArithmeticError, RecursionError):  # `int` refuses NaN and Infinity, which are not JSON
+        return {}
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError("a key stands twice")
+    return fields
+
+
+def _flat(value: Any, path: tuple[str, ...], depth: int) -> Fields:
+    """A list is one field. Its members are flattened in turn."""
+    if depth > MAX_DEPTH:
+        raise RecursionError
+    if isinstance(value, dict) and value:
+        return {at: leaf for key, inner in value.items() for at, leaf in _flat(inner, (*path, key), depth + 1).items()}
+    return {path: [_flat(member, (), depth + 1) for member in value] if isinstance(value, list) else value}
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(_same(a[path], b[path]) for path in a)
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(_same, a, b))
+    if isinstance(a, str) and isinstance(b, str):
+        return normalize_label(a) == normalize_label(b)
+    a, b = _typed(a), _typed(b)
+    return type(a) is type(b) and a == b
+
+
+def _typed(value: Any) -> Any:
+    """What a table's cell stands for, since a CSV file holds only text."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    return Decimal(text) if _NUMBER.fullmatch(text) else {"true": True, "false": False, "": None}.get(text, value)
