@@ -89,8 +89,9 @@ def read_recipe(recipe: str | Path) -> dict[str, Any]:
     return {str(name).replace("-", "_"): value for name, value in settings.items()}
 
 
-def train_config(recipe: str | Path | None, overrides: Mapping[str, Any]) -> TrainConfig:
-    base, overrides = _expand(read_recipe(recipe) if recipe else {}), _expand(overrides)
+def train_config(recipe: str | Path | dict[str, Any] | None, overrides: Mapping[str, Any]) -> TrainConfig:
+    given = recipe if isinstance(recipe, dict) else read_recipe(recipe) if recipe else {}
+    base, overrides = _expand(given), _expand(overrides)
     if overrides.get("steps") or overrides.get("epochs"):
         base |= {"steps": None, "epochs": None}
     return build(TrainConfig, base | overrides)

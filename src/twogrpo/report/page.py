@@ -42,15 +42,15 @@ def check_replaceable(path: Path) -> None:
     """Refuse a file that is not one of our pages."""
     if path.is_dir():
         raise UserError(f"{path} is a folder. Give the page a name, such as {path / 'report.html'}.")
-    if path.exists() and not is_page(path):
+    if path.exists() and not begins_with(path, OPENING):
         raise UserError(f"{path} was not written by twogrpo. Move it, or choose another --output.")
 
 
-def is_page(path: Path) -> bool:
+def begins_with(path: Path, text: str) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(len(OPENING)) == OPENING.encode()
+        return file.read(len(text)) == text.encode()
 
 
 class Page:
@@ -78,9 +78,11 @@ class Page:
         table = f'<div class="scroll"><table><tr>{head}</tr>\n{body}</table></div>'
         self._parts.append(f"<details><summary>{_text(folded)}</summary>{table}</details>" if folded else table)
 
-    def charts(self, *charts: Chart) -> None:
-        """Side by side, as many as fit. One without any value is left out."""
-        drawn = (chart for chart in charts if any(y is not None for series in chart.series for y in series.y))
+    def charts(self, *charts: Chart, heading: str = "") -> None:
+        """Side by side, as many as fit. One without any value is left out, and so is a heading over none."""
+        drawn = [chart for chart in charts if any(y is not None for series in chart.series for y in series.y)]
+        if heading and drawn:
+            self.heading(heading)
         self._parts.append(f'<div class="grid">{"".join(map(_figure, drawn))}</div>')
 
     def cards(self, *cards: tuple[str, str, str]) -> None:

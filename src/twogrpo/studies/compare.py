@@ -1,0 +1,156 @@
+"""Several methods over several seeds. Each run is an ordinary one, in OUTPUT/METHOD/seed-N."""
+
+import gc
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from twogrpo import defaults, sources
+from twogrpo.config import CompareConfig, TrainConfig
+from twogrpo.config.base import MAY_CHANGE
+from twogrpo.config.compare import PER_RUN, Comparison
+from twogrpo.errors import UserError
+from twogrpo.recipe import build, flag, read_recipe, train_config, unknown_setting
+from twogrpo.report import write_report
+from twogrpo.report.comparison import method_name, notes, summarize, tables
+from twogrpo.report.page import begins_with, check_replaceable
+from twogrpo.report.reading import Run, compared_runs, read_run
+from twogrpo.runs.folder import MARKER, RunFolder
+
+METHODS = ["2", "2+rs", "16"]
+SUMMARY_OPENING = '{\n  "twogrpo_comparison"'
+ELSEWHERE = "The runs of a comparison must agree: repeat the earlier settings, or choose another --output."
+
+
+def run_comparison(recipe: str | Path | None, settings: dict[str, Any], train: Callable[..., Any]) -> dict[str, Any]:
+    comparison, base = _read_settings(recipe, settings)
+    output = comparison.output
+    _check_folder(output)
+    problems, held_out = sources.training_data(config := train_config(base, {}))
+    if not held_out:
+        raise UserError("A comparison needs held-out problems to score. Give --eval-data.")
+    data = json.dumps([sources.fingerprint(rows) for rows in (problems, *held_out.values())])
+
+    with RunFolder(output) as folder:
+        runs = map(read_run, compared_runs(output))
+        earlier = [run for run in runs if run.finished or (run.path / "checkpoints").exists()]  # others start afresh
+        config = _resolve(config, len(problems), earlier)
+        for run in earlier:
+            own = _settings(comparison, config, run.path.parent.name, int(run.path.name.rpartition("-")[2]))
+            _check_agrees(run, config.model_copy(update=own))
+        if earlier and (note := output / MARKER / "data").exists() and note.read_text() != data:
+            raise UserError(f"{output} holds runs on other data: the prompts or answers differ. {ELSEWHERE}")
+        with folder.replacing(f"{MARKER}/data") as path:
+            path.write_text(data)
+
+        jobs = [(method, seed) for seed in range(comparison.seeds) for method in comparison.methods or METHODS]
+        for number, (method, seed) in enumerate(jobs, 1):
+            own = _settings(comparison, config, method, seed)
+            done = _is_done(own["output"], comparison.keep_weights)
+            print(
+                f"Run {number} of {len(jobs)}: {method_name(method)}, seed {seed}{', finished' * done}", file=sys.stderr
+            )
+            if not done:
+                train(None, **base | own)
+                gc.collect()  # the next model needs this one's memory
+                _write_results(folder)
+            if not comparison.keep_weights:
+                with RunFolder(own["output"]) as finished:
+                    finished.discard(finished.path / "checkpoints")
+                    finished.discard(finished.path / "model")
+        return _write_results(folder)
+
+
+def _read_settings(recipe: str | Path | None, settings: dict[str, Any]) -> tuple[Comparison, dict[str, Any]]:
+    """What is compared, and the settings of `train` that were given."""
+    from_recipe = read_recipe(recipe) if recipe else {}
+    from_recipe.pop("output", None)  # it names one run
+    for name in (*settings, *from_recipe):
+        if name in PER_RUN and name in settings:
+            raise UserError(f"compare takes no {flag(name)}: it sets that for each run, from --methods and --seeds.")
+        if name not in (*CompareConfig.model_fields, *PER_RUN):
+            raise unknown_setting(name, CompareConfig.model_fields)
+    flags = dict(settings)
+    own = {name: given.pop(name) for given in (from_recipe, flags) for name in Comparison.model_fields if name in given}
+    comparison, config = build(Comparison, own), train_config(from_recipe, flags)
+    return comparison, {name: getattr(config, name) for name in config.model_fields_set}
+
+
+def _check_folder(output: Path) -> None:
+    if any((output / name).exists() for name in ("config.yaml", "eval.jsonl", "analysis.json")):
+        raise UserError(f"{output} holds the results of another command. Choose another --output.")
+    if (summary := output / "summary.json").exists() and not begins_with(summary, SUMMARY_OPENING):
+        raise UserError(f"{summary} was not written by twogrpo. Move it, or choose another --output.")
+    check_replaceable(output / "report.html")
+
+
+def _resolve(config: TrainConfig, problems: int, earlier: list[Run]) -> TrainConfig:
+    """The recipe's own values. Those that depend on the hardware stay as the first run had them."""
+    from twogrpo.hardware import choose_device, choose_dtype, dtype_name
+    from twogrpo.model import adapter_config
+
+    kept = ("prompts_per_step", "max_new_tokens", "dtype") if earlier else ()
+    update = {name: earlier[0].settings.get(name) for name in kept if getattr(config, name) in (None, "auto")}
+    if adapter := adapter_config(config.model):
+        update |= {"lora_rank": config.lora_rank or adapter.r, "lora_alpha": float(adapter.lora_alpha)}
+    device = choose_device(config.device)
+    config = defaults.resolve(config.model_copy(update=update), problems, device.type == "cuda")
+    return config.model_copy(update={"dtype": dtype_name(choose_dtype(config.dtype, device))})
+
+
+def _settings(comparison: Comparison, recipe: TrainConfig, method: str, seed: int) -> dict[str, Any]:
+    """What one run sets over the given settings."""
+    assert recipe.prompts_per_step and recipe.prompts_per_update and recipe.lr is not None
+    size, per_update = int(method.removesuffix("+rs")), recipe.prompts_per_update
+    if comparison.protocol == "paper":
+        rollouts = min(recipe.group_size * per_update, 2 * recipe.prompts_per_step)
+        per_update = max(1, rollouts // size)
+    return {
+        **{name: getattr(recipe, name) for name in ("steps", "epochs", "prompts_per_step", "max_new_tokens", "dtype")},
+        "group_size": size,
+        "resample": method.endswith("+rs"),
+        "prompts_per_update": per_update,
+        "lr": float(f"{recipe.lr * per_update / recipe.prompts_per_update:.12g}"),
+        "seed": seed,
+        "output": comparison.output / method / f"seed-{seed}",
+        "overwrite": False,
+    }
+
+
+def _check_agrees(run: Run, planned: TrainConfig) -> None:
+    """Stricter than a resume, since the steps and the evaluation decide the score."""
+    free = defaults.FREE | {name for name, field in TrainConfig.model_fields.items() if MAY_CHANGE in field.metadata}
+    free = {name for name in free if name != "steps" and not name.startswith("eval_")} | {"eval_every"}
+    if (run.path.parents[1] / MARKER / "data").exists():  # the content is compared instead
+        free.add("eval_data")
+    else:
+        free.discard("data")
+    changes = [
+        f"{flag(name)} was {run.settings[name]} and is now {value}"
+        for name, value in defaults.as_recipe(planned).items()
+        if name not in free and run.settings.get(name, value) != value
+    ]
+    if changes:
+        raise UserError(f"{run.path} holds a run with other settings: {'; '.join(changes)}. {ELSEWHERE}")
+
+
+def _is_done(path: Path, keep_weights: bool) -> bool:
+    unexported = keep_weights and (path / "checkpoints").exists() and not (path / "model").exists()
+    return (path / "config.yaml").exists() and read_run(path).finished and not unexported
+
+
+def _write_results(folder: RunFolder) -> dict[str, Any]:
+    summary = summarize(compared_runs(folder.path)) | {"report": str(write_report([folder.path]))}
+    with folder.replacing("summary.json") as path:
+        path.write_bytes(json.dumps(summary, indent=2).encode() + b"\n")
+    return summary
+
+
+def as_text(summary: dict[str, Any]) -> str:
+    lines = []
+    for title, header, rows in tables(summary):
+        widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+        lines += ["", title, *("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))]
+    return "\n".join([*lines, "", *notes(summary), f"The report: {summary['report']}"])
