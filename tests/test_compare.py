@@ -9,7 +9,10 @@ import twogrpo
 from twogrpo import UserError, api
 from twogrpo.cli import main
 from twogrpo.report import write_report
+from twogrpo.report.comparison import by_method
+from twogrpo.report.curves import held_out_charts
 from twogrpo.report.intervals import share, t_95
+from twogrpo.report.reading import compared_runs, read_run
 from twogrpo.runs.folder import read_lines
 from twogrpo.studies.compare import as_text, run_comparison, summarize
 
@@ -71,6 +74,16 @@ def test_the_table_has_the_figures_worked_out_by_hand(tmp_path):
     assert ["2-GRPO", "3", "4 at 1e-06", "16 ± 0", "12.5% ± 0.0", "2.0 ± 0.0", "20.0% ± 0.0"] in rows
     text = as_text(summary | {"report": "report.html"})
     assert all(part in text for part in ("80.0% ± 49.7", "A single seed", "16-GRPO on b is not clearly above zero"))
+
+
+def test_curves_are_means_over_seeds_and_one_seed_has_no_band(tmp_path):
+    for seed, score in enumerate((0.3, 0.4, 0.5)):
+        write_run(tmp_path / f"2/seed-{seed}", {"a": (0.1, score)}, seconds=1 + seed, seed=seed)
+    write_run(tmp_path / "4/seed-0", {"a": (0.1, 0.6)}, group_size=4)
+    charts = held_out_charts(by_method(map(read_run, compared_runs(tmp_path))), "a", every_axis=True)
+    two, four = next(chart for chart in charts if chart.title == "Held-out score, by time").series
+    assert (two.x, two.y[1], two.error[1]) == ([0, 4], pytest.approx(0.4), pytest.approx(0.2484, abs=1e-4))
+    assert (four.y, four.error) == ([0.1, 0.6], [None, None])
 
 
 @pytest.mark.parametrize(

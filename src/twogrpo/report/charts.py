@@ -114,9 +114,11 @@ class Chart:
                 whole = all(float(x).is_integer() for x in places)
                 axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1))
         axes.xaxis.set_minor_locator(NullLocator())
+        if self.percent and all(0 <= (y or 0) <= 1 for series in self.series for y in series.y):
+            axes.set_ylim(*np.clip(axes.get_ylim(), -0.02, 1.02))  # the band of two seeds can be far wider
         if not self.log_y:
             axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-        axes.yaxis.set_major_formatter(lambda y, _: f"{100 * y:.4g}%" if self.percent else _tick(y))
+        axes.yaxis.set_major_formatter(lambda y, _: f"{100 * y:.6g}%" if self.percent else _tick(y))
         axes.yaxis.set_minor_formatter(lambda y, _: _tick(y) if np.divide(*axes.get_ylim()) > 0.15 else "")
         axes.grid(axis="y")
         axes.set_xlabel(visible(self.x_label))
@@ -125,7 +127,7 @@ class Chart:
 
 def _tick(value: float) -> str:
     size, suffix = next(((size, s) for size, s in ((1e9, "G"), (1e6, "M"), (1e3, "k")) if abs(value) >= size), (1, ""))
-    return f"{value / size:.4g}{suffix}"
+    return f"{value / size:.6g}{suffix}"
 
 
 def visible(text: object) -> str:

@@ -16,9 +16,12 @@ COSTS = ("rollouts", "rollouts_share", "seconds", "seconds_share")
 
 
 def by_method(runs: Iterable[Run]) -> Methods:
-    """The finished runs, smallest group first, with the average of their data sets."""
+    """The finished runs, smallest group first, with the average of their data sets.
+
+    Standard errors are dropped: beside intervals over seeds, they would make a single seed look the surest.
+    """
     finished = sorted(
-        (run for run in runs if run.finished and run.held_out),
+        (run for run in runs if run.finished and run.held_out and "group_size" in run.settings),
         key=lambda run: [run.settings[name] for name in ("group_size", "resample", "seed")],
     )
     methods: Methods = {}
@@ -27,7 +30,10 @@ def by_method(runs: Iterable[Run]) -> Methods:
         starts = [lines[0]["step"] for lines in run.held_out.values()]
         if (run.steps, starts) != (first.steps, [0] * len(first.held_out)):
             raise UserError(f"{run.path} and {first.path} differ in their steps or evaluations. Move one of them away.")
-        sets = dict(zip(first.held_out, run.held_out.values(), strict=True))  # paths may be spelled in other ways
+        sets = {  # by place, since paths may be spelled in other ways
+            data: [line | {"stderr": None, "pass_at_k_stderr": dict.fromkeys(line["pass_at_k"])} for line in lines]
+            for data, lines in zip(first.held_out, run.held_out.values(), strict=True)
+        }
         if len(sets) > 1:
             by_step = [{line["step"]: line for line in lines} for lines in sets.values()]
             common = (step for step in by_step[0] if all(step in lines for lines in by_step))

@@ -33,7 +33,8 @@ SHARES = {"mean", "greedy", "accuracy", "tied_share", "cut_off_share"}
 
 def value(line: Line, key: str) -> float | None:
     if key == "length":
-        return line["completion_tokens"] / line["rollouts"] if line.get("completion_tokens") else None
+        tokens, rollouts = number(line.get("completion_tokens")), number(line.get("rollouts"))
+        return tokens / rollouts if tokens and rollouts else None
     return number(line.get(key))
 
 

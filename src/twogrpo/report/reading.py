@@ -46,7 +46,9 @@ class Run:
         """The steps, rollouts, pairs and seconds up to each step."""
         steps = [0, *(line["step"] for line in self.metrics)]
         return {"step": {step: step for step in steps}} | {
-            key: dict(zip(steps, accumulate((line.get(key) or 0 for line in self.metrics), initial=0), strict=True))
+            key: dict(
+                zip(steps, accumulate((number(line.get(key)) or 0 for line in self.metrics), initial=0), strict=True)
+            )
             for key in ("rollouts", "pairs", "seconds")
         }
 

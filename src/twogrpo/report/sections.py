@@ -31,7 +31,7 @@ def build_page(folders: list[Path]) -> Page:
         for title, header, rows in comparison.tables(summary):
             page.heading(title)
             page.table(header, rows)
-        page.note("Curves are means over seeds, in their 95% confidence bands. One seed shows its standard error.")
+        page.note("Curves are means over seeds, in their 95% confidence bands.")
     else:
         _add_overview(page, {name: run for name, (run,) in runs.items()})
     _add_curves(page, runs)

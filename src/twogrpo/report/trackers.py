@@ -1,4 +1,4 @@
-"""Copies of a run's numbers for TensorBoard and Weights & Biases. No prompt or completion is sent."""
+"""Copies of a run's numbers for TensorBoard and Weights & Biases. No problem or completion is sent."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -95,7 +95,7 @@ class Trackers:
         try:
             run = wandb.init(
                 project=os.environ.get("WANDB_PROJECT", "twogrpo"),
-                name=os.environ.get("WANDB_NAME", self.folder.resolve().name),
+                name=os.environ.get("WANDB_NAME", str(self.folder)),
                 dir=self.folder,
                 id=earlier,
                 resume="allow" if earlier else None,
