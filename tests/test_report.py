@@ -112,6 +112,7 @@ def test_a_path_spelled_in_full_by_a_resume_is_the_same_curve(tmp_path):
         ("notes.txt", "mine", "run --output run", "is a folder"),
         ("notes.txt", "mine", "run nowhere", "nowhere holds no run"),
         ("run/metrics.jsonl", '{"loss": 1}\n', "run", "metrics.jsonl is not as twogrpo wrote it"),
+        ("run/metrics.jsonl", '{"step": "1"}\n', "run", "metrics.jsonl is not as twogrpo wrote it"),
         ("run/eval.jsonl", "step,mean\n", "run", "eval.jsonl is not as twogrpo wrote it"),
         ("run/config.yaml", "just text", "run", "config.yaml is not as twogrpo wrote it"),
     ],

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, groupby, islice
+from operator import index
 from pathlib import Path
 from typing import Any
 
@@ -87,8 +88,8 @@ def read_run(folder: Path) -> Run:
     try:
         path = folder / "config.yaml"
         settings = dict(yaml.safe_load(path.read_bytes())) if path.exists() else {}
-        metrics = sorted(read_lines(path := folder / "metrics.jsonl"), key=lambda line: int(line["step"]))
-        for line in sorted(read_lines(path := folder / "eval.jsonl"), key=lambda line: int(line["step"])):
+        metrics = sorted(read_lines(path := folder / "metrics.jsonl"), key=lambda line: index(line["step"]))
+        for line in sorted(read_lines(path := folder / "eval.jsonl"), key=lambda line: index(line["step"])):
             held_out.setdefault(_first_spelling(line, held_out), []).append(line)
     except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError) as error:
         raise _damaged(path, error) from error
