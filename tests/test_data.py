@@ -134,7 +134,8 @@ def test_a_users_reward_needs_no_answer_and_adds_nothing():
         ("a.jsonl", b'{"prompt": [{"from": "human"}]}', "line 1: the prompt is"),
         ("a.jsonl", b"", "has no rows"),
         ("a.parquet", b"nonsense", "not a valid Parquet file"),
-        ("a.xlsx", b"", "Save it as .jsonl"),
+        ("a.xlsx", b"", "not a valid Excel workbook"),
+        ("a.xls", b"", "Excel 97 files. Save it as .xlsx"),
         ("missing.jsonl", None, "does not exist"),
     ],
 )

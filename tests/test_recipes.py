@@ -56,7 +56,7 @@ def test_each_recipe_trains_a_tiny_model(recipe, model_folder, data_dir, tmp_pat
 @pytest.mark.parametrize(("recipe", "count"), [("dapo-1.5b", 7500), ("geometry3k", 40), ("code-r1", 712)])
 def test_recipes_read_the_real_data(recipe, count):
     config = train_config(recipe, {"data_dir": SHARED})
-    problems = sources.read(config, config.data, "train")
+    problems = sources.one_source(config, config.data, "train")
     assert len(problems) == count and not any(problem.instruction for problem in problems)
 
 
@@ -80,7 +80,7 @@ def test_code_rows_choose_the_code_reward_and_the_run_repeats_from_elsewhere(
     assert len(twogrpo.train(**settings | {"steps": 2}).metrics) == 2
     for change, message in (
         ({"reward": "math"}, "holds code tests"),
-        ({"eval_data": "arithmetic"}, "holds no code tests"),
+        ({"eval_data": "arithmetic", "reward": "code"}, "holds no code tests"),
     ):
         with pytest.raises(twogrpo.UserError, match=message):
             twogrpo.train(**settings | change)

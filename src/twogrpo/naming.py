@@ -1,10 +1,12 @@
 """What data sources and rewards are called: in messages, in a run folder's name and in its config.yaml."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from twogrpo.config import TrainConfig
+from twogrpo.config.data import as_sources
 from twogrpo.problems import BUILT_IN_NAMES, parse_address
 
 
@@ -12,20 +14,31 @@ def source_name(source: Any) -> str:
     return source if isinstance(source, str) else "(rows in memory)"
 
 
+def source_names(sources: Sequence[Any]) -> list[str]:
+    """No two alike."""
+    names: list[str] = []
+    for number, name in enumerate(map(source_name, sources), 1):
+        names.append(f"{name} {number}" if name in names else name)
+    return names
+
+
 def default_output(config: TrainConfig) -> Path:
-    data = Path(parse_address(config.data).name).stem if isinstance(config.data, str) else "data"
+    stems = [Path(parse_address(s).name).stem if isinstance(s, str) else "data" for s in as_sources(config.data)]
+    data = "+".join(stems[:4])
     return Path("runs", f"{Path(config.model).name}-{data}")
 
 
 def recipe_names(config: TrainConfig) -> dict[str, Any]:
     """The settings that name files, data or functions, as text that holds from any directory."""
+    data = [_absolute_source(source) for source in as_sources(config.data)]
     return {
         "model": _absolute(config.model),
-        "data": _absolute_source(config.data),
+        "data": data if len(data) > 1 else data[0],
         "data_dir": config.data_dir and _absolute(config.data_dir),
         "output": str(Path(config.output or default_output(config)).resolve()),
         "eval_data": [_absolute_source(source) for source in config.eval_data],
         "reward": [_reward_name(reward) for reward in config.reward],
+        "data_rewards": [_reward_name(reward) for reward in config.data_rewards],
     }
 
 

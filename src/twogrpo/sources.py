@@ -1,20 +1,22 @@
 """Reads the data that a config names, and chooses the reward where it names none."""
 
-from collections.abc import Sequence
-from dataclasses import fields
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from twogrpo.config import DataConfig, EvalConfig, GradeConfig, TrainConfig
-from twogrpo.config.data import ProblemSettings
+from twogrpo.config import EvalConfig, GradeConfig, TrainConfig
+from twogrpo.config.data import ProblemSettings, as_sources
 from twogrpo.errors import UserError
-from twogrpo.naming import source_name
+from twogrpo.naming import source_name, source_names
 from twogrpo.problems import (
     BUILT_IN_NAMES,
     Reading,
     draw_distinct,
     fingerprint,
+    hold_out,
     load_problems,
     parse_address,
+    read_records,
     report_overlap,
     reward_for,
 )
@@ -24,67 +26,139 @@ __all__ = ["fingerprint"]
 
 Config = ProblemSettings
 
-_ONE_KIND = "Leave --reward out, and give math and code data in separate commands."
+_ONE_KIND = "Leave --reward out, and each data set gets the one that suits it."
 
 
-def reading(config: Config | GradeConfig) -> dict[str, Any]:
-    """The fields of a `Reading`."""
+@dataclass
+class DataSet:
+    name: str
+    problems: list[Problem]
+    reward: Any = None  # its own
+
+
+def reading(config: Config | GradeConfig, own: Any = None) -> dict[str, Any]:
+    """The fields of a `Reading`, for a data set with this reward of its own."""
     settings = {field.name: getattr(config, field.name) for field in fields(Reading) if hasattr(config, field.name)}
-    return settings | {"needs_answer": not config.reward or "math" in config.reward or "code" in config.reward}
+    rewards = config.reward if own is None else [*config.reward, own]
+    if not rewards or "math" in rewards or "code" in rewards:
+        return settings | {"needs_answer": True}
+    return settings | {"needs_answer": False, "literal_for": next((r for r in ("json", "exact") if r in rewards), None)}
 
 
-def read(config: Config, source: Any, split: str) -> list[Problem]:
-    settings = reading(config)
-    is_built_in = isinstance(source, str) and parse_address(source).name in BUILT_IN_NAMES
-    if is_built_in and split == "test" and not isinstance(config, DataConfig):  # the flags describe the user's files
-        settings |= dict.fromkeys(("prompt_column", "answer_column", "image_column"))
-    problems = load_problems(source, split=split, **settings)
-    is_eval_data = isinstance(config, TrainConfig) and split == "test"
-    return draw_distinct(problems, config.subset) if config.subset and not is_eval_data else problems
+def read(config: Config, source: Any, split: str, own: Any = None, beside_others: bool = False) -> list[Problem]:
+    settings = reading(config, own)
+    if beside_others and isinstance(source, str) and parse_address(source).name in BUILT_IN_NAMES:
+        settings |= dict.fromkeys(("prompt_column", "answer_column", "image_column"))  # they describe the user's files
+    return load_problems(source, split=split, **settings)
 
 
-def read_held_out(config: Config, sources: Sequence[Any]) -> dict[str, list[Problem]]:
-    named = {}
-    for number, source in enumerate(sources, 1):
-        name = source_name(source)
-        named[f"{name} {number}" if name in named else name] = read(config, source, "test")
-    return named
+def _subset(config: Config, problems: list[Problem]) -> list[Problem]:
+    return draw_distinct(problems, config.subset) if config.subset else problems
+
+
+def _part(config: Config, source: Any, split: str, beside_others: bool = False) -> list[Problem]:
+    """With --holdout, both splits come from the training data."""
+    if not config.holdout:
+        return _subset(config, read(config, source, split, beside_others=beside_others))
+    problems = read(config, source, "train", beside_others=beside_others)
+    return _subset(config, hold_out(problems, config.holdout, config.prompt_template)[split == "test"])
 
 
 def training_data(config: TrainConfig) -> tuple[list[Problem], dict[str, list[Problem]]]:
     """The problems to train on, and the held-out ones by name."""
-    config.eval_data = config.eval_data or ["arithmetic"] * (source_name(config.data) == "arithmetic")
-    problems, held_out = read(config, config.data, "train"), read_held_out(config, config.eval_data)
-    settle_reward(config, problems, *held_out.values())
-    report_overlap(problems, held_out)
-    return problems, held_out
+    given = as_sources(config.data)
+    if not (config.eval_data or config.holdout) and "arithmetic" in map(source_name, given):
+        config.eval_data = ["arithmetic"]
+    _check_counts(config, len(given))
+    rewards = config.data_rewards or [None] * len(given)
+    training, held_out = [], []
+    for name, source, own in zip(source_names(given), given, rewards, strict=False):
+        problems = read(config, source, "train", own, beside_others=len(given) > 1)
+        if config.holdout:
+            problems, kept_back = hold_out(problems, config.holdout, config.prompt_template)
+            held_out.append(DataSet(f"{name} (held out)", kept_back, own))
+        training.append(DataSet(name, _subset(config, problems), own))
+    for index, (name, source) in enumerate(zip(source_names(config.eval_data), config.eval_data, strict=True)):
+        source = list(source) if isinstance(source, Iterator) else source  # it may be read twice
+        own = rewards[len(given) + index] if len(rewards) > len(given) else _fitting_reward(config, source, training)
+        problems = read(config, source, "test", own, beside_others=True)
+        held_out.append(DataSet(name, problems, reward_for(problems[0]) if own in ("math", "code") else own))
+    settle_rewards(config, *training, *held_out)
+    problems = training[0].problems
+    if len(training) > 1:
+        problems = [replace(problem, data_set=part.name) for part in training for problem in part.problems]
+    named = {part.name: part.problems for part in held_out}
+    report_overlap(problems, named)
+    return problems, named
+
+
+def _check_counts(config: TrainConfig, count: int) -> None:
+    for flag, values, allowed in (
+        ("--data-weights", config.data_weights, (0, count)),
+        ("--data-rewards", config.data_rewards, (0, count, count + len(config.eval_data))),
+    ):
+        if len(values) not in allowed:
+            raise UserError(f"{flag} has {len(values)} values for {count} of --data. Give one each.")
+
+
+def _fitting_reward(config: TrainConfig, source: Any, training: Sequence[DataSet]) -> Any:
+    """That of the training data with the same columns. "math" stands for whichever built-in one suits it."""
+    if not config.data_rewards:
+        return None
+    first = next(read_records(source, "test", config.data_dir, Reading(**reading(config)).named_columns), None)
+    columns = set(first[2]) if first and isinstance(first[2], Mapping) else set()
+    alike = ["math" if p.reward == "code" else p.reward for p in training if set(p.problems[0].columns) == columns]
+    if any(reward != alike[0] for reward in alike):
+        raise UserError(
+            f"{source_name(source)} has the columns of several --data with different rewards. "
+            "In --data-rewards, give one for each --data and then one for each --eval-data."
+        )
+    return alike[0] if alike else "math"
+
+
+def data_weights(config: TrainConfig) -> dict[str, float] | None:
+    """By `Problem.data_set`."""
+    names = source_names(as_sources(config.data))
+    return dict(zip(names, config.data_weights, strict=True)) if config.data_weights and len(names) > 1 else None
 
 
 def evaluation_data(config: EvalConfig) -> dict[str, list[Problem]]:
-    held_out = read_held_out(config, config.data)
-    settle_reward(config, *held_out.values())
-    return held_out
+    beside_others = not config.holdout or len(config.data) > 1
+    held_out = [
+        DataSet(name + " (held out)" * bool(config.holdout), _part(config, source, "test", beside_others))
+        for name, source in zip(source_names(config.data), config.data, strict=True)
+    ]
+    settle_rewards(config, *held_out)
+    return {part.name: part.problems for part in held_out}
 
 
 def one_source(config: Config, source: Any, split: str) -> list[Problem]:
-    problems = read(config, source, split)
-    settle_reward(config, problems)
-    return problems
+    settle_rewards(config, only := DataSet("", _part(config, source, split)))
+    return only.problems
 
 
 def inputs(config: TrainConfig) -> list[Any]:
-    return [config.data, *config.eval_data]
+    return [*as_sources(config.data), *config.eval_data]
 
 
-def settle_reward(config: Config, *data_sets: Sequence[Problem]) -> None:
-    """Where no reward is given, the first data set chooses. The problems of one are all of a kind."""
-    config.reward = config.reward or [reward_for(data_sets[0][0])]
-    check_reward_suits(config.reward, [problems[0] for problems in data_sets])
+def settle_rewards(config: Config, *data_sets: DataSet) -> None:
+    """Where no reward is given, the data chooses: one for all, or else each its own. A set is all of one kind."""
+    if not config.reward and data_sets[0].reward is None:
+        if len(kinds := {reward_for(part.problems[0]) for part in data_sets}) == 1:
+            config.reward = list(kinds)
+        for part in data_sets if len(kinds) > 1 else ():
+            part.reward = reward_for(part.problems[0])
+    for part in data_sets:
+        check_reward_suits([*config.reward, part.reward], part.problems[:1])
+        if part.reward is not None:
+            part.problems = [replace(problem, reward=part.reward) for problem in part.problems]
 
 
 def check_reward_suits(rewards: Sequence[Any], problems: Sequence[Problem]) -> None:
     for problem in problems:
-        if "math" in rewards and reward_for(problem) == "code":
-            raise UserError(f"{problem.source} holds code tests, which the math reward cannot use. {_ONE_KIND}")
-        if "code" in rewards and reward_for(problem) == "math":
+        kind = reward_for(problem)
+        if "math" in rewards and kind in ("code", "json"):
+            held = "code tests" if kind == "code" else "JSON objects"
+            raise UserError(f"{problem.source} holds {held}, which the math reward cannot use. {_ONE_KIND}")
+        if "code" in rewards and kind in ("math", "json"):
             raise UserError(f"{problem.source} holds no code tests, which the code reward needs. {_ONE_KIND}")

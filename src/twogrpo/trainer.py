@@ -15,6 +15,7 @@ from twogrpo.prompt_stream import Draw, PromptStream
 from twogrpo.rewards import Grader
 from twogrpo.rollouts import GroupSampler, resample, rewards_of
 from twogrpo.sampling import Sampling
+from twogrpo.sources import data_weights
 from twogrpo.types import FULL_REWARD, Group, Problem
 
 
@@ -36,7 +37,7 @@ class Trainer:
             policy, objective, self.budget, weight_decay=config.weight_decay, max_grad_norm=config.max_grad_norm
         )
         self.sampler = GroupSampler(policy, chat, grader, self.budget, config)
-        self.stream = PromptStream(problems, self.sampler.encode, config.seed)
+        self.stream = PromptStream(problems, self.sampler.encode, config.seed, data_weights(config))
         self.steps_done = 0
         self.between_steps = True  # false while the weights may hold a part of a step
 

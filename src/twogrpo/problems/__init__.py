@@ -1,10 +1,10 @@
 """Files, folders, hub ids, built-in names and rows in memory -> Problem."""
 
 from twogrpo.problems.columns import cell, is_missing
-from twogrpo.problems.identity import draw_distinct, fingerprint, report_overlap
+from twogrpo.problems.identity import draw_distinct, fingerprint, hold_out, report_overlap
 from twogrpo.problems.images import describe
 from twogrpo.problems.layouts import NO_IMAGES, Reading, is_content
-from twogrpo.problems.locate import BUILT_IN_NAMES, parse_address
+from twogrpo.problems.locate import BUILT_IN_NAMES, parse_address, read_records
 from twogrpo.problems.pairs import Pair, load_pairs, pairs_fingerprint
 from twogrpo.problems.prompts import model_prompt, text_of, user_text
 from twogrpo.problems.rows import advice_on_answers, load_problems, read_problems, reward_for, row_numbers
@@ -19,6 +19,7 @@ __all__ = [
     "describe",
     "draw_distinct",
     "fingerprint",
+    "hold_out",
     "is_content",
     "is_missing",
     "load_pairs",
@@ -27,6 +28,7 @@ __all__ = [
     "pairs_fingerprint",
     "parse_address",
     "read_problems",
+    "read_records",
     "report_overlap",
     "reward_for",
     "row_numbers",

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from twogrpo.problems.columns import ANSWERS, cell
+from twogrpo.problems.columns import ANSWERS, as_text, cell
+from twogrpo.problems.tables import parsed
 from twogrpo.rewards import boxed_answer, restore_backslashes
 
 _WORKED_SOLUTION = re.compile(r"[a-z]{3} [a-z]{2}[^\n]{0,300}(?:\. +[A-Z]|\n\s*\S)")  # prose of more than one sentence
@@ -21,6 +22,24 @@ class CodeTests(str):
     """An answer that is a row's tests, as JSON."""
 
     __slots__ = ()
+
+
+class JsonAnswer(str):
+    """An answer that was an object or several columns, as JSON."""
+
+    __slots__ = ()
+
+
+def literal_answer(value: Any, as_json: bool) -> str | None:
+    """For the exact and json rewards: as typed, with none of the clean-up that math needs."""
+    if as_json and isinstance(value, str) and value.startswith("{'"):  # as pandas writes an object to a CSV file
+        value = parsed(value)
+    if not as_json and isinstance(value, list) and len(value) == 1:
+        [value] = value
+    if isinstance(value, Mapping):
+        return JsonAnswer(as_text(dict(value)))
+    text = as_text(value).strip()
+    return None if not text or _SPREADSHEET_ERROR.fullmatch(text) else text
 
 
 def answer_in(value: Any, lists_are_parts: bool = False) -> str | None:

@@ -1,6 +1,8 @@
 """The names that columns go by, and finding a value under them."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -12,6 +14,9 @@ ANSWERS = (
     *("reward_model.ground_truth", "answer", "final_answer", "ground_truth", "target", "expected_answer"),
     *("gold", "gt", "solution", "label", "output"),
 )
+# These count only in rows that have none of the above.
+TEXTS = ("text", "sentence")
+LABELS = ("labels", "label_name", "label_text", "category", "class", "intent", "sentiment", "tag", "topic")
 SIDES = ("chosen", "rejected")
 IMAGES = ("decoded_image", "images", "image", "image_paths", "image_path", "image_url", "img")
 
@@ -48,6 +53,20 @@ def is_missing(value: Any) -> bool:
 
 def is_blank(value: Any) -> bool:
     return not value or value.isspace() if isinstance(value, str) else is_missing(value)
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str) or is_missing(value):
+        return value if isinstance(value, str) else ""
+    if isinstance(value, datetime):
+        return value.isoformat(" ").removesuffix(" 00:00:00")
+    if hasattr(value, "tolist"):
+        return as_text(value.tolist())
+    if isinstance(value, dict | list | tuple | bool):
+        return json.dumps(
+            value, ensure_ascii=False, default=lambda v: v.tolist() if hasattr(v, "tolist") else as_text(v)
+        )
+    return str(value)
 
 
 def first_filled(row: Row, candidates: Iterable[Place], unless: Callable[[Any], bool] = is_blank) -> tuple[str, Any]:

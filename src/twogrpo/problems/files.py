@@ -10,11 +10,15 @@ from typing import Any, NamedTuple
 
 from twogrpo.errors import UserError
 from twogrpo.problems.columns import PROMPTS, places
+from twogrpo.problems.limits import MAX_DEPTH, MAX_JSON_LINE, MAX_ROW, TOO_DEEP, TOO_LARGE, check_expansion, check_row
+from twogrpo.problems.sheets import sheet_rows
 from twogrpo.problems.tables import table_rows
 
 JSON, TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 FORMATS = (*JSON, *TABLES, ".parquet")
+WORKBOOKS = (".xlsx", ".xlsm")
 ROWS_AT_ONCE = 10_000
+BYTES_AT_ONCE = 2**23
 
 _SPACE = re.compile(r"\s*")
 
@@ -41,17 +45,22 @@ def file_format(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_file(path: Path, name: str, named_columns: Sequence[str] = ()) -> Iterator[Record]:
-    kind = file_format(path)
+def read_file(path: Path, name: str, named_columns: Sequence[str] = (), sheet: str | None = None) -> Iterator[Record]:
+    kind, by_line, by_row = file_format(path), Origin(name, "line", path.parent), Origin(name, "row", path.parent)
+    if kind in WORKBOOKS:
+        yield from ((by_row, number, row) for number, row in sheet_rows(path, name, sheet, named_columns))
+        return
     if kind not in FORMATS:
-        raise UserError(f"{name}: cannot read this kind of file. Save it as .jsonl, .json, .csv, .tsv or .parquet.")
-    by_line, by_row = Origin(name, "line", path.parent), Origin(name, "row", path.parent)
+        raise UserError(
+            f"{name}: cannot read {'Excel 97 files' if kind == '.xls' else 'this kind of file'}. "
+            "Save it as .xlsx, .csv, .tsv, .jsonl, .json or .parquet."
+        )
     try:
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
             if kind == ".parquet":
                 yield from ((by_row, number, row) for number, row in enumerate(_parquet_rows(file, name), 1))
                 return
-            text = file.read().decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+            text = _text(file, name, kind)
     except UnicodeDecodeError as error:
         number = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{name}, line {number}: the text is not UTF-8. Save the file as UTF-8.") from error
@@ -62,9 +71,27 @@ def read_file(path: Path, name: str, named_columns: Sequence[str] = ()) -> Itera
         return
     values = _json_values(text, name)
     if len(values) == 1 and (rows := _enclosed_rows(values[0][1], named_columns)) is not None:
-        yield from ((by_row, number, row) for number, row in enumerate(rows, 1))
+        for number, row in enumerate(rows, 1):
+            check_row(row, f"{name}, row {number}")
+            yield by_row, number, row
     else:
-        yield from ((by_line, number, row) for number, row in values)
+        for number, row in values[:1]:
+            check_row(row, f"{name}, line {number}")
+        for number, row in values:
+            yield by_line, number, row
+
+
+def _text(file: Any, name: str, kind: str) -> str:
+    data = bytearray()
+    while chunk := file.read(BYTES_AT_ONCE):
+        data += chunk
+        if isinstance(file, gzip.GzipFile) and file.fileobj:
+            check_expansion(len(data), file.fileobj.tell(), name)  # type: ignore[union-attr]
+        longest = MAX_JSON_LINE if kind == ".json" or (kind in JSON and data.startswith(b"[")) else MAX_ROW
+        if len(data) > longest and all(data.rfind(end, -longest) < 0 for end in b"\n\r"):
+            raise UserError(f"{name}, line {data.count(10) + 1}: {TOO_LARGE}")
+    text = data.decode("utf-8-sig")
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def _float(text: str) -> float:
@@ -79,18 +106,23 @@ def _json_values(text: str, name: str) -> list[tuple[int, Any]]:
     """One value after another, with the line it starts on. That is JSONL, and JSON too, whatever the extension."""
     decode, skip_space = json.JSONDecoder(parse_float=_float).raw_decode, _SPACE.match
     values: list[tuple[int, Any]] = []
-    line, start, end = 1, 0, 0
-    while (space := skip_space(text, end)) and space.end() < len(text):
-        line += text.count("\n", start, space.end())
-        start = space.end()
+    line, start, end, count, length = 1, 0, 0, text.count, len(text)
+    while (space := skip_space(text, end)) and (end := space.end()) < length:
+        line += count("\n", start, end)
         try:
-            value, end = decode(text, start)
+            value, end = decode(text, start := end)
         except json.JSONDecodeError as error:
             raise UserError(
                 f"{name}, line {line if values else error.lineno}: not valid JSON ({error}), near "
                 f"{text[max(start, error.pos - 20) : error.pos + 20]!r}. Write one object per line, or one array "
                 "of objects, with no comments or trailing commas and every backslash doubled."
             ) from error
+        except (RecursionError, ValueError) as error:  # Python reads no integer of over 4,300 digits
+            cause = TOO_DEEP if isinstance(error, RecursionError) else "a number is too long. Put it in quotes."
+            raise UserError(f"{name}, line {line}: {cause}") from error
+        # The first may hold all the rows. Most others have too few brackets to need a look.
+        if values and (end - start > MAX_ROW or count("[", start, end) + count("{", start, end) > MAX_DEPTH):
+            check_row(value, f"{name}, line {line}")
         values.append((line, value))
     return values
 
@@ -115,7 +147,11 @@ def _parquet_rows(file: Any, name: str) -> Iterator[Any]:
     import pyarrow.parquet
 
     try:
-        for batch in pyarrow.parquet.ParquetFile(file).iter_batches(ROWS_AT_ONCE):
+        parquet = pyarrow.parquet.ParquetFile(file)
+        groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+        if any(group.total_byte_size > MAX_ROW * max(1, group.num_rows) for group in groups):
+            raise UserError(f"{name}: {TOO_LARGE}")
+        for batch in parquet.iter_batches(ROWS_AT_ONCE):
             yield from with_short_floats(pyarrow.table(batch), batch.to_pylist())
     except pyarrow.ArrowException as error:
         raise UserError(f"{name} is not a valid Parquet file ({error}). Download or write it again.") from error

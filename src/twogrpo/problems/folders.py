@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from twogrpo.errors import UserError
-from twogrpo.problems.files import FORMATS, Origin, Record, file_format, read_file
+from twogrpo.problems.files import FORMATS, WORKBOOKS, Origin, Record, file_format, read_file
 from twogrpo.types import IMAGE_MARK
 
 log = logging.getLogger("twogrpo")
@@ -36,13 +36,13 @@ def choose_split(available: Collection[str], asked: str | None, purpose: str, na
 def read_folder(folder: Path, split: str | None, purpose: str, named_columns: Sequence[str] = ()) -> Iterator[Record]:
     by_split: defaultdict[str, list[Path]] = defaultdict(list)
     beginnings: defaultdict[str, set[str]] = defaultdict(set)  # what stands before the split's name, such as a config
-    for path in _data_files(folder):
+    for path in _data_files(folder, FORMATS) or _data_files(folder, WORKBOOKS):  # beside others, those are notes
         relative = path.relative_to(folder).as_posix().lower()
         match = SPLIT.search(relative)
         by_split[match[0] if match else ""].append(path)
         beginnings[match[0] if match else ""].add(relative[: match.start()].rpartition("/")[0] if match else "")
     if not by_split:
-        raise UserError(f"{folder} holds no data files. It needs some that end in {', '.join(FORMATS)}.")
+        raise UserError(f"{folder} holds no data files. It needs some that end in {', '.join(FORMATS + WORKBOOKS)}.")
     split = choose_split(by_split, split, purpose, str(folder))
     files = by_split[split]
     if len(beginnings[split]) > 1 or len({file_format(path) for path in files}) > 1:
@@ -54,19 +54,19 @@ def read_folder(folder: Path, split: str | None, purpose: str, named_columns: Se
         yield from read_file(path, str(path), named_columns)
 
 
-def _data_files(folder: Path) -> list[Path]:
+def _data_files(folder: Path, formats: Sequence[str]) -> list[Path]:
     found = []
     for parent, subfolders, names in os.walk(folder, followlinks=True):
         is_run_folder = ".twogrpo" in subfolders
         subfolders[:] = [name for name in subfolders if not name.startswith((".", "__")) and not is_run_folder]
         if "data.json" in names and "img_diagram.png" in names:  # Geometry3K keeps annotations beside these
             names = ["data.json"]
-        found += [Path(parent, name) for name in names if not is_run_folder and _is_data(name)]
+        found += [Path(parent, name) for name in names if not is_run_folder and _is_data(name, formats)]
     return sorted(found, key=_in_natural_order)
 
 
-def _is_data(name: str) -> bool:
-    return file_format(Path(name)) in FORMATS and not name.startswith(".") and name not in NOT_DATA
+def _is_data(name: str, formats: Sequence[str]) -> bool:
+    return file_format(Path(name)) in formats and not name.startswith((".", "~$")) and name not in NOT_DATA
 
 
 def _in_natural_order(path: Path) -> list[str]:

@@ -1,4 +1,4 @@
-"""When two problems are the same: for a resume, for a draw of distinct ones, and for overlap with held-out data."""
+"""When two problems are the same: for a resume, for fixed draws, and for overlap with held-out data."""
 
 import hashlib
 import json
@@ -9,9 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from twogrpo.errors import UserError
+from twogrpo.problems.columns import as_text, cell, fold
 from twogrpo.problems.images import image_digest
-from twogrpo.problems.prompts import user_text
+from twogrpo.problems.prompts import PROMPT_FIELD, user_text
 from twogrpo.problems.rows import row_numbers
+from twogrpo.problems.templates import template_fields
 from twogrpo.types import IMAGE_MARK, Problem
 
 log = logging.getLogger("twogrpo")
@@ -49,6 +51,27 @@ def draw_distinct(problems: Sequence[Problem], count: int) -> list[Problem]:
             f"--subset is {count}, but {problems[0].source} has {len(distinct)} distinct problems. Lower it."
         )
     return [problems[index] for index in sorted(distinct[:count])]
+
+
+def hold_out(problems: Sequence[Problem], size: float, template: str | None) -> tuple[list[Problem], list[Problem]]:
+    """The rest, and a fixed draw of this share or number. The copies of a prompt stay together."""
+    # A template's cells stand for its prompt, so that rewording it moves no row to the other side.
+    names = () if PROMPT_FIELD in (template or "") else sorted(template_fields(template), key=fold)
+    copies: defaultdict[bytes, list[int]] = defaultdict(list)
+    for index, problem in enumerate(problems):
+        text = "".join(as_text(cell(problem.columns, name)) for name in names) or user_text(problem.prompt)
+        copies[hashlib.sha256(_squeezed(text + "".join(_images(problem)))).digest()].append(index)
+    wanted = int(size) if size >= 1 else max(1, round(size * len(problems)))
+    held: set[int] = set()
+    for key in sorted(copies):
+        if len(held) + len(copies[key]) <= wanted:
+            held.update(copies[key])
+    if not 0 < len(held) < len(problems):
+        raise UserError(
+            f"--holdout {size:g} leaves no rows {'to train on' if held else 'held out'}: {problems[0].source} has "
+            f"{len(problems)} rows with {len(copies)} distinct prompts. Give a share such as 0.2, or a number of rows."
+        )
+    return [p for index, p in enumerate(problems) if index not in held], [problems[index] for index in sorted(held)]
 
 
 def report_overlap(training: Sequence[Problem], held_out: Mapping[str, Sequence[Problem]]) -> None:

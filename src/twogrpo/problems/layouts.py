@@ -1,18 +1,32 @@
 """One row, in any of the layouts that people have -> Problem."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from twogrpo.errors import UserError
-from twogrpo.problems.answers import CodeTests, answer_in
+from twogrpo.problems.answers import CodeTests, JsonAnswer, answer_in, literal_answer
 from twogrpo.problems.code import code_task
-from twogrpo.problems.columns import ANSWERS, PROMPTS, TRANSCRIPTS, Place, Row, cell, first_filled, fold, places
+from twogrpo.problems.columns import (
+    ANSWERS,
+    LABELS,
+    PROMPTS,
+    TEXTS,
+    TRANSCRIPTS,
+    Place,
+    Row,
+    as_text,
+    cell,
+    first_filled,
+    fold,
+    places,
+)
 from twogrpo.problems.files import Origin
 from twogrpo.problems.images import IMAGE_PARTS, may_hold_images, row_images
-from twogrpo.problems.prompts import math_instruction, model_prompt, text_of
+from twogrpo.problems.prompts import PROMPT_FIELD, math_instruction, model_prompt, text_of
 from twogrpo.problems.tables import MESSAGES_AS_TEXT
+from twogrpo.problems.templates import template_fields
 from twogrpo.types import Messages, Problem
 
 NO_IMAGES = "none"
@@ -23,39 +37,64 @@ ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
 class Reading:
     """How rows become problems."""
 
-    needs_answer: bool
+    needs_answer: bool  # for the math or the code reward
     prompt_column: str | None = None
-    answer_column: str | None = None
+    answer_column: str | Sequence[str] | None = None
     image_column: str | None = None
     system_prompt: str | None = None
     prompt_template: str | None = None
     data_dir: str | None = None
     completion_column: str | None = None  # of rows to grade
+    literal_for: str | None = None  # "exact" or "json", where that reward judges the answers
+
+    @cached_property
+    def answer_columns(self) -> tuple[str, ...]:
+        return (self.answer_column,) if isinstance(self.answer_column, str) else tuple(self.answer_column or ())
+
+    @cached_property
+    def needs_prompt(self) -> bool:
+        return not self.completion_column and PROMPT_FIELD in (self.prompt_template or PROMPT_FIELD)
 
     @property
     def named_columns(self) -> tuple[str, ...]:
-        return tuple(filter(None, (self.answer_column, self.completion_column, *(self.prompt_column or "").split("+"))))
+        names = (*self.answer_columns, self.completion_column, self.prompt_column)
+        parts = [part for name in names if name for part in (name, *name.split("+"))]
+        return tuple(dict.fromkeys((*parts, *template_fields(self.prompt_template))))
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
     """What the names of a row's columns say, worked out once for all rows that have them."""
 
     prompts: tuple[Place, ...]
+    texts: tuple[Place, ...]
     answers: tuple[Place, ...]
+    fields: tuple[str, ...]  # of an answer in several columns
     has_second_part: bool
     has_images: bool
     system_prompts: tuple[Place, ...]
 
 
+def layout_of(keys: tuple[str, ...], reading: Reading) -> Layout:
+    judged = reading.needs_answer or bool(reading.literal_for)
+    return _layout(keys, reading.prompt_column, reading.answer_columns, reading.completion_column, judged)
+
+
 @lru_cache(maxsize=1024)
-def _layout(keys: tuple[str, ...], prompt_column: str | None, answer_column: str | None, graded: str | None) -> _Layout:
+def _layout(
+    keys: tuple[str, ...], prompt_column: str | None, named: tuple[str, ...], graded: str | None, judged: bool
+) -> Layout:
     prompts = places(keys, (prompt_column,) if prompt_column else PROMPTS)
-    answers = places(keys, (answer_column,) if answer_column else ANSWERS)
+    named = tuple(part for name in named for part in ([name] if places(keys, (name,)) else name.split("+")))
+    answers = places(keys, named or ANSWERS)
+    if judged and not (named or answers) and len(labels := places(keys, LABELS)) == 1:
+        answers = labels
     completions = [place[1:] for place in places(keys, (graded,) if graded else ())]  # none is its own right answer
     is_alpaca_or_sharegpt = bool(places(keys, ("instruction", "conversations")))  # elsewhere `system` may be "linux"
-    return _Layout(
+    return Layout(
         prompts,
+        () if prompts or prompt_column else places(keys, TEXTS),
         tuple(place for place in answers if place[1:] not in completions),
+        named if len(named) > 1 else (),
         not prompt_column and bool(places(keys, ("body", "context", "instruction"))),
         may_hold_images(keys),
         places(keys, ("system_prompt", "system") if is_alpaca_or_sharegpt else ("system_prompt",)),
@@ -64,18 +103,22 @@ def _layout(keys: tuple[str, ...], prompt_column: str | None, answer_column: str
 
 def to_problem(reading: Reading, row: Row, origin: Origin, number: int) -> Problem:
     """With "" and None for a missing prompt and answer. A UserError from here does not say which row it is."""
-    layout = _layout(tuple(row), reading.prompt_column, reading.answer_column, reading.completion_column)
-    prompt, answer = _prompt_and_answer(row, layout, reading)
-    if not reading.answer_column and (task := code_task(_with_prompt(row, prompt, not reading.completion_column))):
+    layout = layout_of(tuple(row), reading)
+    prompt, value = _prompt_and_answer(row, layout, reading)
+    answer = _answer(row, value, layout, reading)
+    may_be_code = not (reading.answer_column or reading.literal_for)
+    if may_be_code and (task := code_task(_with_prompt(row, prompt, reading.needs_prompt))):
         # With only a user's reward, nothing is added to a prompt.
         prompt, answer = task[0] if reading.needs_answer or not prompt else prompt, CodeTests(task[1])
+    elif layout.texts:
+        prompt = as_text(first_filled(row, layout.texts)[1])
 
     images: tuple[Any, ...] = ()
     if reading.image_column != NO_IMAGES and (layout.has_images or reading.image_column or not isinstance(prompt, str)):
         images = row_images(row, prompt, reading.image_column, origin.folder)
 
     system = reading.system_prompt or (_system_prompt(row, layout) if layout.system_prompts else None)
-    is_bare = not reading.needs_answer or isinstance(answer, CodeTests) or origin.name == "arithmetic"
+    is_bare = not reading.needs_answer or type(answer) in (CodeTests, JsonAnswer) or origin.name == "arithmetic"
     instruction = "" if is_bare or reading.prompt_template else math_instruction(prompt, system)
     problem = Problem(prompt, answer, row, origin.name, number, instruction, images, system, reading.prompt_template)
     if images:
@@ -83,7 +126,7 @@ def to_problem(reading: Reading, row: Row, origin: Origin, number: int) -> Probl
     return problem
 
 
-def _prompt_and_answer(row: Row, layout: _Layout, reading: Reading) -> tuple[str | Messages, str | None]:
+def _prompt_and_answer(row: Row, layout: Layout, reading: Reading) -> tuple[str | Messages, Any]:
     column, prompt = first_filled(row, layout.prompts)
     answer = first_filled(row, layout.answers)[1]
     if prompt is None:
@@ -98,7 +141,17 @@ def _prompt_and_answer(row: Row, layout: _Layout, reading: Reading) -> tuple[str
             )
     elif layout.has_second_part:
         prompt = with_second_part(row, column, prompt)
-    return prompt, answer_in(answer, row.get("is_multiple_answer") in (True, "True", "TRUE", "true"))
+    return prompt, answer
+
+
+def _answer(row: Row, value: Any, layout: Layout, reading: Reading) -> str | None:
+    if layout.fields:
+        return None if value is None else literal_answer({name: cell(row, name) for name in layout.fields}, True)
+    if reading.literal_for:
+        return literal_answer(value, reading.literal_for == "json")
+    answer = answer_in(value, row.get("is_multiple_answer") in (True, "True", "TRUE", "true"))
+    is_object = answer is None and isinstance(value, Mapping) and value and not places(tuple(value), ANSWERS)
+    return literal_answer(value, True) if is_object and reading.needs_answer else answer
 
 
 def _with_prompt(row: Row, prompt: str | Messages, needs_prompt: bool) -> Row:
@@ -106,7 +159,7 @@ def _with_prompt(row: Row, prompt: str | Messages, needs_prompt: bool) -> Row:
     return {**row, "prompt": prompt} if prompt else row if needs_prompt else {**row, "problem": "(none)"}
 
 
-def _system_prompt(row: Row, layout: _Layout) -> str | None:
+def _system_prompt(row: Row, layout: Layout) -> str | None:
     return value if isinstance(value := first_filled(row, layout.system_prompts)[1], str) else None
 
 

@@ -11,8 +11,18 @@ from typing import Any, NamedTuple
 
 from twogrpo.errors import UserError
 from twogrpo.problems.arithmetic import arithmetic
-from twogrpo.problems.files import FORMATS, ROWS_AT_ONCE, Origin, Record, file_format, read_file, with_short_floats
+from twogrpo.problems.files import (
+    FORMATS,
+    ROWS_AT_ONCE,
+    WORKBOOKS,
+    Origin,
+    Record,
+    file_format,
+    read_file,
+    with_short_floats,
+)
 from twogrpo.problems.folders import SPLIT, choose_split, read_folder, with_geometry3k_rows
+from twogrpo.problems.sheets import frame_rows
 
 log = logging.getLogger("twogrpo")
 
@@ -71,11 +81,15 @@ def read_records(data: Any, purpose: str, data_dir: str | None, named_columns: S
         address = parse_address(text)
         records = _at_address(address, purpose, data_dir, named_columns)
         return _sliced(records, address.slice, text) if address.slice else records
+    if hasattr(data, "iloc") and hasattr(data, "columns"):
+        return _numbered(Origin("data"), frame_rows(data))
     if hasattr(data, "column_names") and (isinstance(data, Mapping) or hasattr(data, "to_list")):
         return _dataset_records(data, None, purpose, Origin("data"))
     if isinstance(data, Iterable) and not isinstance(data, Mapping) and not hasattr(data, "columns"):
         return _numbered(Origin("data"), data)
-    raise UserError(f"data is a {type(data).__name__}. Give a path, a list of dicts or a datasets.Dataset.")
+    raise UserError(
+        f"data is a {type(data).__name__}. Give a path, a list of dicts, a DataFrame or a datasets.Dataset."
+    )
 
 
 def _numbered(origin: Origin, rows: Iterable[Any]) -> Iterator[Record]:
@@ -97,7 +111,7 @@ def _at_address(address: Address, purpose: str, data_dir: str | None, columns: S
         return _from_hub(on_hub, purpose, name, built_in.id_column)
     if name and path.exists():
         return _local(path, address, purpose, columns)
-    if _HUB_ID.fullmatch(name) and file_format(path) not in FORMATS:
+    if _HUB_ID.fullmatch(name) and file_format(path) not in (*FORMATS, *WORKBOOKS, ".xls"):
         return _from_hub(address, purpose, name)
     nearest = get_close_matches(name.lower(), BUILT_IN_NAMES, n=1)
     raise UserError(
@@ -117,6 +131,9 @@ def _local_copy(name: str, data_dir: Path) -> Path:
 
 
 def _local(path: Path, address: Address, purpose: str, columns: Sequence[str]) -> Iterator[Record]:
+    if path.is_file() and file_format(path) in WORKBOOKS:
+        sheet = address.config or address.split
+        return read_file(path, f"{address.name}:{sheet}" if sheet else address.name, columns, sheet)
     if not path.is_dir():
         if address.config or address.split:
             raise UserError(

@@ -10,6 +10,7 @@ from twogrpo.errors import UnusableRow
 from twogrpo.problems.columns import IMAGES, PROMPTS, SIDES, TRANSCRIPTS, Row, cell, first_filled, is_blank, places
 from twogrpo.problems.files import Origin
 from twogrpo.problems.layouts import as_messages, with_second_part
+from twogrpo.problems.limits import MAX_PROMPT
 from twogrpo.problems.locate import read_records
 from twogrpo.problems.prompts import text_of
 from twogrpo.problems.rows import convert_rows, keep_usable
@@ -73,6 +74,8 @@ def _parts(row: Row) -> tuple[Part, Part, Part]:
             parts = _split_text(chosen, rejected)
     else:
         parts = _conversation(row, column, prompt, _said("assistant", chosen), _said("assistant", rejected))
+    if sum(len(m["content"]) for part in parts for m in _said("user", part)) > MAX_PROMPT:
+        raise UnusableRow(f"over {MAX_PROMPT:,} characters")
     if parts[1] == parts[2]:
         raise UnusableRow("equal sides")
     if not parts[0]:

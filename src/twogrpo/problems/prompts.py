@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from twogrpo.errors import UserError
+from twogrpo.errors import UnusableRow, UserError
+from twogrpo.problems.limits import MAX_PROMPT
 from twogrpo.types import IMAGE_MARK, Messages, Problem
 
 MATH_INSTRUCTION = "\n\nWork through the problem step by step, and put your final answer in \\boxed{}."
@@ -22,7 +23,7 @@ _PRESCRIBES_FORM = re.compile(
 def math_instruction(prompt: str | Messages, system_prompt: str | None) -> str:
     text = prompt if isinstance(prompt, str) else ""
     if system_prompt or not text:
-        messages = _messages(prompt, system_prompt)
+        messages = as_chat(prompt, system_prompt)
         text = "\n".join(message["content"] for message in messages if message["role"] != "assistant")
     if text.startswith(_TEMPLATE_STARTS):  # the request would land in the model's own turn
         return ""
@@ -35,11 +36,13 @@ def math_instruction(prompt: str | Messages, system_prompt: str | None) -> str:
 
 def model_prompt(problem: Problem) -> Messages:
     """The chat messages to give the template. Each content is text, with one IMAGE_MARK for each image."""
-    messages = _messages(problem.prompt, problem.system_prompt)
+    messages = as_chat(problem.prompt, problem.system_prompt)
     from_user = [message for message in messages if message["role"] == "user"]
     if problem.template:
         from_user[-1]["content"] = problem.template.replace(PROMPT_FIELD, from_user[-1]["content"])  # LaTeX has braces
     from_user[-1]["content"] += problem.instruction
+    if sum(len(message["content"]) for message in messages) > MAX_PROMPT:  # its tokens alone would take gigabytes
+        raise UnusableRow(f"{problem.source}, row {problem.row}: the prompt is over {MAX_PROMPT:,} characters long")
     if problem.images:
         marks = sum(message["content"].count(IMAGE_MARK) for message in messages)
         if not marks:
@@ -56,7 +59,7 @@ def mismatch(marks: int, images: int) -> UserError:
     )
 
 
-def _messages(prompt: str | Messages, system_prompt: str | None) -> Messages:
+def as_chat(prompt: str | Messages, system_prompt: str | None) -> Messages:
     if isinstance(prompt, str):
         messages = [{"role": "user", "content": prompt}]
     else:

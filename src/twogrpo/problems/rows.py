@@ -5,22 +5,26 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 from typing import Any, Protocol, TypeVar
 
 from twogrpo.errors import UserError
-from twogrpo.problems.answers import CodeTests
-from twogrpo.problems.columns import ANSWERS, PROMPTS, Row, is_blank
+from twogrpo.problems.answers import CodeTests, JsonAnswer
+from twogrpo.problems.columns import ANSWERS, PROMPTS, Row, is_blank, places
 from twogrpo.problems.files import Origin, Record
-from twogrpo.problems.layouts import NO_IMAGES, Reading, to_problem
+from twogrpo.problems.layouts import NO_IMAGES, Reading, layout_of, to_problem
+from twogrpo.problems.limits import TOO_DEEP, has_too_many_pixels
 from twogrpo.problems.locate import read_records
 from twogrpo.problems.prompts import user_text
+from twogrpo.problems.templates import fill_template, no_such_column
 from twogrpo.types import IMAGE_MARK, Problem
 
 log = logging.getLogger("twogrpo")
 
 MAX_SKIPPED_SHARE = 0.1
 ALWAYS_SKIPPABLE = 2
+
+_REWARDS: dict[type, str | None] = {type(None): None, CodeTests: "code", JsonAnswer: "json"}
 
 
 class _FromRow(Protocol):
@@ -37,11 +41,17 @@ def load_problems(data: Any, *, split: str, needs_answer: bool, **settings: Any)
     """The problems that can be trained on. `split` counts where the data has several and names none itself."""
     reading = Reading(needs_answer, **settings)
     problems, unit = read_problems(data, split, reading)
+    if template := reading.prompt_template:
+        columns = _all_columns(problems)
+        problems = fill_template(problems, template, columns, layout_of(columns, reading).answers)
     advice = (
         f"Looked under {reading.prompt_column or ', '.join(PROMPTS)}; the first row has {list(problems[0].columns)}. "
-        "Fill them in, or name the right column with --prompt-column."
+        "Fill them in, name the right column with --prompt-column, or join columns with --prompt-template."
     )
     problems = keep_usable(problems, [bool(p.prompt or p.images) for p in problems], "prompt", unit, advice)
+    if any(problem.images for problem in problems):
+        fits = [not any(map(has_too_many_pixels, problem.images)) for problem in problems]
+        problems = keep_usable(problems, fits, "image within the limit of 89 million pixels", unit, "Scale them down.")
     if reading.image_column not in (None, NO_IMAGES) and not any(problem.images for problem in problems):
         raise UserError(
             f"{problems[0].source} has no images under {reading.image_column!r}. It has {list(problems[0].columns)}."
@@ -52,17 +62,24 @@ def load_problems(data: Any, *, split: str, needs_answer: bool, **settings: Any)
             "%s: %d prompts say %s, but have no image (%s). Name its column with --image-column, or give `none`.",
             *(blind[0].source, len(blind), IMAGE_MARK, row_numbers(blind, unit)),
         )
-    return _with_answers(problems, unit, reading) if needs_answer else problems
+    return _with_answers(problems, unit, reading) if needs_answer or reading.literal_for else problems
 
 
 def reward_for(problem: Problem) -> str | None:
     """The built-in reward that can judge it."""
-    return None if problem.answer is None else "code" if isinstance(problem.answer, CodeTests) else "math"
+    return _REWARDS.get(type(problem.answer), "math")
+
+
+def _all_columns(problems: Sequence[Problem]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(chain.from_iterable(problem.columns for problem in problems)))
 
 
 def _with_answers(problems: list[Problem], unit: str, reading: Reading) -> list[Problem]:
+    if reading.literal_for:
+        usable = [problem.answer is not None for problem in problems]
+        return keep_usable(problems, usable, "usable answer", unit, advice_on_answers(problems[0], reading))
     rewards = list(map(reward_for, problems))
-    reward = "code" if rewards.count("code") > rewards.count("math") else "math"
+    reward = max(("math", "code", "json"), key=rewards.count)
     usable = [own == reward for own in rewards]
     if "code" in rewards:
         advice = "Keep code problems with tests in a file of their own, or give a reward of your own with --reward."
@@ -88,7 +105,12 @@ def keep_usable(problems: list[R], usable: list[bool], lacking: str, unit: str, 
 def read_problems(data: Any, split: str, reading: Reading) -> tuple[list[Problem], str]:
     """A problem for every row, and what their numbers count. Rows for grading need no prompt, and may be empty."""
     records = read_records(data, split, reading.data_dir, reading.named_columns)
-    return convert_rows(data, records, partial(to_problem, reading), keep_empty=bool(reading.completion_column))
+    problems, unit = convert_rows(data, records, partial(to_problem, reading), bool(reading.completion_column))
+    columns = _all_columns(problems) if reading.answer_column else ()
+    for name in layout_of(columns, reading).fields:
+        if not places(columns, (name,)):
+            raise UserError(f"--answer-column: {no_such_column(name, columns, problems[0].source)}")
+    return problems, unit
 
 
 def convert_rows(
@@ -103,6 +125,8 @@ def convert_rows(
                     raise UserError(f'it is {row!r:.40}, not an object. Write it as {{"prompt": ..., "answer": ...}}.')
                 if keep_empty or not all(map(is_blank, row.values())):
                     problems.append(convert(row, origin, number))
+            except RecursionError as error:
+                raise UserError(f"{origin.name}, {unit} {number}: {TOO_DEEP}") from error
             except UserError as error:
                 raise UserError(f"{origin.name}, {unit} {number}: {error}") from error
     if not problems:
@@ -119,7 +143,7 @@ def row_numbers(problems: Sequence[_FromRow], unit: str = "row") -> str:
 
 def advice_on_answers(problem: Problem, reading: Reading) -> str:
     return (
-        f"Looked under {reading.answer_column or ', '.join(ANSWERS)}; the first row has "
+        f"Looked under {', '.join(reading.answer_columns or ANSWERS)}; the first row has "
         f"{list(problem.columns)}. Give each one final answer, "
         "name the right column with --answer-column, or give a reward of your own with --reward. "
         "The code reward needs tests laid out as in code-r1, MBPP, HumanEval or APPS."

@@ -1,20 +1,23 @@
-"""The text of a CSV or TSV file -> rows. No cell is made a number, so `007` and `NA` stay as they are."""
+"""The text of a CSV or TSV file, or a sheet's cells -> rows. No cell is made a number, so `007` stays as it is."""
 
 import ast
 import csv
 import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
 from twogrpo.errors import UserError
-from twogrpo.problems.columns import ANSWERS, PROMPTS, SIDES, fold, places
+from twogrpo.problems.columns import ANSWERS, LABELS, PROMPTS, SIDES, TEXTS, fold, places
+from twogrpo.problems.limits import MAX_ROW, TOO_LARGE
 
 log = logging.getLogger("twogrpo")
 
 HEADER_WITHIN = 30  # lines
+HEADER_LENGTH = 2**20  # characters
 NESTED = ("reward_model", "extra_info")
 
 MESSAGES_AS_TEXT = re.compile(r"""\[\{["'](?:role|content)["']:|\[?\{["']from["']: ["'](?:human|gpt|system)["']""")
@@ -25,55 +28,80 @@ _THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 _TOTALS = ("total", "total:", "totals", "grand total", "subtotal")
 
 
+Cells = tuple[int, list[str]]  # with the number of their line
+
+
 def table_rows(text: str, name: str, tabs: bool, named_columns: Sequence[str]) -> Iterator[tuple[int, dict[str, Any]]]:
     csv.field_size_limit(2**31 - 1)
     lines = (match[0] for match in re.finditer(r".*\n|.+", text))  # a StringIO would take four bytes a letter
     start = list(islice(lines, HEADER_WITHIN))
     if not start:
         return
-    above, separator, header = _find_header(start, "\t,;|" if tabs else ",;\t|", (*PROMPTS, *ANSWERS, *named_columns))
+    readings = [
+        (index, separator, next(csv.reader([line[:HEADER_LENGTH]], delimiter=separator, skipinitialspace=True)))
+        for index, line in enumerate(start)
+        for separator in ("\t,;|" if tabs else ",;\t|")
+    ]
+    above, separator, header = find_header(readings, named_columns)
     spaced = f"{separator} " in start[above]
+    reader = csv.reader(chain(start[above + 1 :], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
+
+    def numbered() -> Iterator[Cells]:
+        line, may_be_too_large = above + 2, len(text) > MAX_ROW
+        try:
+            for cells in reader:
+                if may_be_too_large and sum(map(len, cells)) > MAX_ROW:
+                    raise UserError(f"{name}, line {line}: {TOO_LARGE}")
+                yield line, cells
+                line = above + 2 + reader.line_num
+        except csv.Error as error:
+            raise UserError(
+                f"{name}, line {line}: a quote is out of place ({error}). "
+                'Put "double quotes" around the whole cell, and write those inside it twice.'
+            ) from error
+
+    yield from named_cells(numbered(), header, above + 1, f"{name}, line", separator, named_columns)
+
+
+def check_header(header: list[str], where: str) -> None:
+    for column, count in Counter(fold(column) for column in header if column).most_common(1):
+        if count > 1:
+            raise UserError(f"{where}: two columns are named {column!r}. Rename one.")
+
+
+def named_cells(
+    rows: Iterable[Cells], header: list[str], header_line: int, where: str, separator: str, named_columns: Sequence[str]
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """A sheet has no `separator`. There a cell outside the named columns is a note, and no sign of a lost quote."""
     header = [column.strip() for column in header]
-    named = [fold(column) for column in header if column]
-    if twice := next((column for column in named if named.count(column) > 1), None):
-        raise UserError(f"{name}, line {above + 1}: two columns are named {twice!r}. Rename one.")
+    check_header(header, f"{where} {header_line}")
     # Code keeps its indentation, a reply in JSON is text, and a pair's text joins its prompt as it is.
     verbatim = ("prompt", *SIDES) if named_columns == SIDES else ("completion",)
     columns = [(index, column, fold(column)) for index, column in enumerate(header) if column]
-    width = columns[-1][0] + 1 if columns else 0
+    first, width = (columns[0][0], columns[-1][0] + 1) if columns else (0, 0)
     answers = [place.key for place in places(tuple(header), (*named_columns, *ANSWERS))]
-
-    reader = csv.reader(chain(start[above + 1 :], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
-    next_line = above + 2
-    try:
-        for cells in reader:
-            line, next_line = next_line, above + 2 + reader.line_num
-            if cells == header or not any(map(str.strip, cells)):  # files that were joined repeat their header
-                continue
-            if cells[0].strip().lower() in _TOTALS:
-                log.warning("%s, line %d: a row of totals is no problem, so it is left out.", name, line)
-                continue
-            if len(cells) < width:
-                cells += [""] * (width - len(cells))
-            elif len(cells) > width and "".join(cells[width:]).strip():
-                raise UserError(
-                    f"{name}, line {line}: {len(cells)} cells, but line {above + 1} names {width} columns, {header}. "
-                    f'Put "double quotes" around each cell that holds a {separator!r}, and name every column.'
-                )
-            row = {column: _value(cells[index], folded, verbatim) for index, column, folded in columns}
-            if answers and _is_ambiguous(answer := str(row[answers[0]]), separator):
-                log.warning(
-                    "%s, line %d: the answer %r is read as typed, and so are any others like it. "
-                    "If it has a decimal comma or is a negative number, write it as 12.5 or -12.",
-                    *(name, line, answer),
-                )
-                answers = []
-            yield line, row
-    except csv.Error as error:
-        raise UserError(
-            f"{name}, line {next_line}: a quote is out of place ({error}). "
-            'Put "double quotes" around the whole cell, and write those inside it twice.'
-        ) from error
+    for line, cells in rows:
+        if cells == header or not any(map(str.strip, cells)):  # files that were joined repeat their header
+            continue
+        if len(cells) < width:
+            cells += [""] * (width - len(cells))
+        elif separator and len(cells) > width and "".join(cells[width:]).strip():
+            raise UserError(
+                f"{where} {line}: {len(cells)} cells, but line {header_line} names {width} columns, {header}. "
+                f'Put "double quotes" around each cell that holds a {separator!r}, and name every column.'
+            )
+        if cells[0 if separator else first].strip().lower() in _TOTALS:
+            log.warning("%s %d: a row of totals is no problem, so it is left out.", where, line)
+            continue
+        row = {column: _value(cells[index], folded, verbatim) for index, column, folded in columns}
+        if answers and _is_ambiguous(answer := str(row[answers[0]]), separator):
+            log.warning(
+                "%s %d: the answer %r is read as typed, and so are any others like it. "
+                "If it has a decimal comma or is a negative number, write it as 12.5 or -12.",
+                *(where, line, answer),
+            )
+            answers = []
+        yield line, row
 
 
 def _is_ambiguous(answer: str, separator: str) -> bool:
@@ -81,13 +109,9 @@ def _is_ambiguous(answer: str, separator: str) -> bool:
     return bool(_SPREADSHEET_NUMBER.fullmatch(answer)) and (separator == ";" or not _THOUSANDS.fullmatch(answer))
 
 
-def _find_header(lines: list[str], separators: str, known: tuple[str, ...]) -> tuple[int, str, list[str]]:
+def find_header(readings: list[tuple[int, str, list[str]]], named: Sequence[str]) -> tuple[int, str, list[str]]:
     """The line and separator that give the most known columns, or else the first line with several columns."""
-    readings = [
-        (index, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
-        for index, line in enumerate(lines)
-        for separator in separators
-    ]
+    known = (*PROMPTS, *ANSWERS, *TEXTS, *LABELS, *named)
 
     def rank(reading: tuple[int, str, list[str]]) -> tuple[int, bool, int, int]:
         index, _, cells = reading
@@ -111,7 +135,7 @@ def parsed(text: str) -> Any:
     for parse, spelled in ((json.loads, lambda _: text), (ast.literal_eval, repr)):
         try:
             value = parse(text)
-        except (ValueError, SyntaxError, TypeError):
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
         if isinstance(value, list | dict) and spelled(value) == text:  # NumPy's ['a' 'b'] would be read as ['ab']
             return value

@@ -1,0 +1,73 @@
+"""A prompt template that names columns -> each row's own prompt."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from difflib import get_close_matches
+
+from twogrpo.errors import UserError
+from twogrpo.problems.columns import Place, as_text, cell, fold, places
+from twogrpo.problems.prompts import PROMPT_FIELD, as_chat
+from twogrpo.types import Problem
+
+log = logging.getLogger("twogrpo")
+
+_FIELD = re.compile(r"\\[a-zA-Z]+(?:\{(?!prompt\})[^{}]*\})+|\{([^{}]+)\}")  # a LaTeX command's arguments are no fields
+_NAME = re.compile(r"[^\W\d][\w .-]*\w")
+
+
+def template_fields(template: str | None) -> tuple[str, ...]:
+    """What may be names of columns."""
+    return tuple(dict.fromkeys(name for name in _FIELD.findall(template or "") if name not in ("", "prompt")))
+
+
+def no_such_column(name: str, columns: Sequence[str], source: str) -> str:
+    nearest = _nearest(name, columns)
+    return f"{source} has no column {name!r}. " + (f"Did you mean {nearest!r}?" if nearest else f"It has {[*columns]}.")
+
+
+def _nearest(name: str, columns: Sequence[str]) -> str | None:
+    folded = {fold(column): column for column in columns}
+    return next((folded[match] for match in get_close_matches(fold(name), folded, n=1, cutoff=0.75)), None)
+
+
+def fill_template(
+    problems: list[Problem], template: str, columns: tuple[str, ...], answers: Sequence[Place]
+) -> list[Problem]:
+    """With only {prompt} in it, the template stays beside the prompt. Otherwise the filled one is the prompt."""
+    wraps, source = PROMPT_FIELD in template, problems[0].source
+    names = []
+    for name in template_fields(template):
+        if not (found := places(columns, (name,))):
+            if _NAME.fullmatch(name) and not re.search(rf"[_^]\{{{re.escape(name)}\}}", template):
+                message = (
+                    f"--prompt-template: {no_such_column(name, columns, source)} Write {PROMPT_FIELD} or {{column}} "
+                    f"where the question goes, and {{ {name} }} for braces that are meant as text."
+                )
+                if not wraps or _nearest(name, columns):
+                    raise UserError(message)
+                log.warning("%s", message)
+        elif found[0][1:] not in [answer[1:] for answer in answers]:
+            names.append(name)
+        elif not wraps:  # beside {prompt}, as in "Reply with {answer}", it stays as typed
+            raise UserError(
+                f"--prompt-template would show the model its answer, {{{name}}}. Take that out, or name "
+                "the real answer with --answer-column."
+            )
+    if not names and not wraps:
+        raise UserError(f"--prompt-template needs {PROMPT_FIELD} or {{column}} where the question goes.")
+    return [_filled(problem, template, names) for problem in problems] if names else problems
+
+
+def _filled(problem: Problem, template: str, names: list[str]) -> Problem:
+    """With no prompt if the row gives the template nothing."""
+    cells = {name: as_text(cell(problem.columns, name)) for name in names}
+    messages = as_chat(problem.prompt, None)
+    last = next(message for message in reversed(messages) if message["role"] == "user")
+    if not (last["content"] if PROMPT_FIELD in template else any(cells.values())) and not problem.images:
+        return replace(problem, prompt="")
+    cells["prompt"] = last["content"]
+    last["content"] = _FIELD.sub(lambda field: cells.get(field[1], field[0]), template)
+    is_text = isinstance(problem.prompt, str) or PROMPT_FIELD not in template
+    return replace(problem, prompt=last["content"] if is_text else messages, template=None)
