@@ -88,7 +88,7 @@ def test_a_killed_run_continues_as_if_unbroken(model_folder, tmp_path, stop, sta
         "import os\n"
         "def reward(completions, trainer_state, **_):\n"
         "    if trainer_state.global_step == 3 and 'STOP' in os.environ:\n"
-        "        os.kill(os.getpid(), int(os.environ['STOP']))\n"
+        "        os.kill(os.getppid(), int(os.environ['STOP']))\n"
         "    return [float(text[:1].islower()) for text in completions]\n"
     )
     settings = {"model": model_folder, "data": tmp_path / "rows.jsonl", "reward": f"{tmp_path}/rewards.py:reward"}

@@ -1,18 +1,16 @@
-"""Users' reward functions, written for TRL (a batch a call) or verl (a row a call)."""
+"""Users' reward functions, written for TRL (a batch a call) or verl (a row a call): what goes in and comes out."""
 
-import asyncio
 import importlib.util
 import inspect
 import math
 import sys
 import traceback
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from types import ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
 
 from twogrpo.errors import UserError
 from twogrpo.types import Problem, Rollout
@@ -39,119 +37,97 @@ def load_function(spec: str, modules: dict[Path, ModuleType]) -> Callable[..., A
         modules[path] = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))  # so that it can import its neighbours
-        with _blame(f"Reward file {file}"):
+        try:
             module_spec.loader.exec_module(modules[path])
+        except (Exception, SystemExit) as error:
+            raise UserError(f"Reward file {file} {raised(error)}.") from error
     functions: dict[str, Callable[..., Any]] = {k: v for k, v in vars(modules[path]).items() if callable(v)}
     if name not in functions:
         raise UserError(f"Reward {spec!r}: {file} has no function {name!r}. Choose from {list(functions)}.")
     return functions[name]
 
 
-class EventLoop:
-    """One loop for the whole run, because async clients stay bound to the loop that first used them."""
+class Form(NamedTuple):
+    """What a function's signature asks for."""
 
-    def __init__(self) -> None:
-        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    named: list[str]
+    required: list[str]
+    takes_any: bool
 
-    def gather(self, awaitables: Sequence[Awaitable[Any]]) -> list[Any]:
-        async def together() -> list[Any]:
-            return await asyncio.gather(*awaitables)
+    @property
+    def per_rollout(self) -> bool:
+        return "solution_str" in self.named
 
-        return list(self._outside_any_loop(lambda: self._runner.run(together())))
+    def taken(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in arguments.items() if self.takes_any or key in self.named}
 
-    def close(self) -> None:
-        self._outside_any_loop(self._runner.close)
-
-    @staticmethod
-    def _outside_any_loop(action: Callable[[], Any]) -> Any:
-        if asyncio._get_running_loop() is None:
-            return action()
-        with ThreadPoolExecutor(1) as thread:  # a notebook already runs a loop on this thread
-            return thread.submit(action).result()
+    def arguments(self, samples: Sequence[Sample], state: SimpleNamespace) -> dict[str, Any]:
+        return self.taken(_verl_arguments(*samples[0]) if self.per_rollout else _trl_arguments(samples, state))
 
 
-class UserReward:
-    def __init__(self, function: Callable[..., Any], name: str, loop: EventLoop) -> None:
-        self.name, self._function, self._loop = name, function, loop
-        if not callable(function) or inspect.isclass(function):
-            raise UserError(f"Reward {function!r} is not a function. Give a function or a callable object.")
-        signature = inspect.signature(function)
-        parameters = signature.parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        self._named = {p.name for p in named}
-        self._required = {p.name for p in named if p.default is p.empty}
-        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self._per_row = "solution_str" in self._named
-        if self._per_row:
-            fits = self._required <= VERL_ARGUMENTS
-        else:
-            takes_batch = self._takes_any and "completion" not in self._required
-            fits = takes_batch or bool(self._named & {"completions", "completion_ids"})
-        if not fits or any(p.kind is p.POSITIONAL_ONLY for p in named):
-            raise UserError(
-                f"Reward {name}{signature} cannot be called by keyword in either form. Write it as "
-                "(prompts, completions, **columns) or as (data_source, solution_str, ground_truth, extra_info=None)."
-            )
-
-    def check(self, problems: Sequence[Problem]) -> None:
-        missing = set() if self._per_row else self._required - TRL_ARGUMENTS
-        if problems and (absent := sorted(key for key in missing if all(key not in p.columns for p in problems))):
-            raise UserError(
-                f"Reward {self.name} needs the column {absent[0]!r}, but {problems[0].source} has "
-                f"{list(problems[0].columns)}. Rename the argument or the column."
-            )
-
-    def score(self, samples: Sequence[Sample], hooks: Mapping[str, Any]) -> list[float | None]:
-        """One score a sample. `hooks` holds TRL's `trainer_state`, `log_metric` and `log_extra`."""
-        if self._per_row:
-            results = self._call(
-                [(self._at(problem), _verl_arguments(problem, rollout)) for problem, rollout in samples]
-            )
-        else:
-            self.check([problem for problem, _ in samples])
-            results = _plain(self._call([(f"Reward {self.name}", {**_trl_arguments(samples), **hooks})])[0])
-            if not isinstance(results, list | tuple) or len(results) != len(samples):
-                got = f"{len(results)} scores" if isinstance(results, list | tuple) else f"{results!r:.80}"
-                raise UserError(
-                    f"Reward {self.name} returned {got} for {len(samples)} completions. Return a list with one each."
-                )
-        return [
-            self._checked(r, problem, hooks["log_metric"]) for r, (problem, _) in zip(results, samples, strict=True)
-        ]
-
-    def _at(self, problem: Problem) -> str:
-        return f"Reward {self.name}, on row {problem.row} of {problem.source},"
-
-    def _call(self, calls: list[tuple[str, dict[str, Any]]]) -> list[Any]:
-        async def finish(label: str, result: Any) -> Any:
-            with _blame(label):
-                return await result if inspect.isawaitable(result) else result
-
-        results = []
-        for label, arguments in calls:
-            with _blame(label):
-                results.append(
-                    self._function(**{k: v for k, v in arguments.items() if self._takes_any or k in self._named})
-                )
-        if any(map(inspect.isawaitable, results)):
-            return self._loop.gather([finish(label, result) for (label, _), result in zip(calls, results, strict=True)])
-        return results
-
-    def _checked(self, result: Any, problem: Problem, log_metric: Callable[[str, float], None]) -> float | None:
-        if isinstance(result, Mapping) and "score" in result:
-            for key, value in result.items():
-                if key != "score" and isinstance(_plain(value), Real):
-                    log_metric(f"{self.name}/{key}", value)
-            result = result["score"]
-        result = _plain(result)
-        if result is not None and not (isinstance(result, Real) and math.isfinite(result)):
-            raise UserError(
-                f"{self._at(problem)} returned {result!r:.80}. Return a finite number, or None where it cannot judge."
-            )
-        return None if result is None else float(result)
+def form_of(function: Any, name: str) -> Form:
+    if not callable(function) or inspect.isclass(function):
+        raise UserError(f"Reward {function!r} is not a function. Give a function or a callable object.")
+    signature = inspect.signature(function)
+    named = [p for p in signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+    form = Form([p.name for p in named], [p.name for p in named if p.default is p.empty], takes_any)
+    if form.per_rollout:
+        fits = set(form.required) <= VERL_ARGUMENTS
+    else:
+        fits = (takes_any and "completion" not in form.required) or bool(
+            {"completions", "completion_ids"} & {*form.named}
+        )
+    if not fits or any(p.kind is p.POSITIONAL_ONLY for p in named):
+        raise UserError(
+            f"Reward {name}{signature} cannot be called by keyword in either form. Write it as "
+            "(prompts, completions, **columns) or as (data_source, solution_str, ground_truth, extra_info=None)."
+        )
+    return form
 
 
-def _trl_arguments(samples: Sequence[Sample]) -> dict[str, Any]:
+@dataclass
+class Reply:
+    """What came of one call for `size` rollouts."""
+
+    size: int = 0
+    scores: list[float | None] = field(default_factory=list)
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+    extras: dict[str, list[Any]] = field(default_factory=dict)
+    failure: str = ""  # the end of a sentence that starts with the function's name
+    position: int | None = None  # of the rollout to blame, where the result shows it
+    lost: bool = False  # what failed is shared with other calls: the process, or the event loop
+    cause: BaseException | None = None
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.metrics.append((str(name), float(value)))
+
+    def log_extra(self, column: str, values: Iterable[Any]) -> None:
+        self.extras[column] = list(values)
+        if len(self.extras[column]) != self.size:
+            raise ValueError(f"log_extra got {len(self.extras[column])} values for {self.size} completions")
+
+    def filled(self, results: Any, name: str) -> "Reply":
+        """With the scores that a function returned, or else a failure."""
+        results = plain(results)
+        if not isinstance(results, list | tuple) or len(results) != self.size:
+            got = f"{len(results)} scores" if isinstance(results, list | tuple) else f"{results!r:.80}"
+            return Reply(failure=f"returned {got} for {self.size} completions. Return a list with one each")
+        for position, result in enumerate(results):
+            if isinstance(result, Mapping) and "score" in result:
+                for key, value in result.items():
+                    if key != "score" and isinstance(plain(value), Real):
+                        self.log_metric(f"{name}/{key}", value)
+                result = result["score"]
+            result = plain(result)
+            if result is not None and not (isinstance(result, Real) and math.isfinite(result)):
+                failure = f"returned {result!r:.80}. Return a finite number, or None where it cannot judge"
+                return Reply(failure=failure, position=position)
+            self.scores.append(None if result is None else float(result))
+        return self
+
+
+def _trl_arguments(samples: Sequence[Sample], state: SimpleNamespace) -> dict[str, Any]:
     columns = dict.fromkeys(key for problem, _ in samples for key in problem.columns)
     return {str(key): [problem.columns.get(key) for problem, _ in samples] for key in columns} | {
         "prompts": [problem.prompt for problem, _ in samples],
@@ -160,6 +136,7 @@ def _trl_arguments(samples: Sequence[Sample]) -> dict[str, Any]:
             for problem, rollout in samples
         ],
         "completion_ids": [list(rollout.tokens) for _, rollout in samples],
+        "trainer_state": state,
     }
 
 
@@ -174,20 +151,18 @@ def _verl_arguments(problem: Problem, rollout: Rollout) -> dict[str, Any]:
     }
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """NumPy's and torch's arrays and scalars as Python's."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-@contextmanager
-def _blame(label: str) -> Iterator[None]:
-    """Turn an exception in a user's code into a message that says where to look."""
-    try:
-        yield
-    except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)[2:]  # the first two are ours
-        places = [
-            f"{frame.filename}, line {frame.lineno}" for frame in frames if not frame.filename.startswith("<frozen")
-        ]
-        where = f" (at {' -> '.join(dict.fromkeys([places[0], places[-1]]))})" if places else ""
-        raise UserError(f"{label} raised {type(error).__name__}: {error}{where}.") from error
+def raised(error: BaseException) -> str:
+    return f"raised {type(error).__name__}: {error!s:.1000}{whereabouts(error)}"
+
+
+def whereabouts(error: BaseException) -> str:
+    """Where in a user's code to look."""
+    ours = ("<frozen", str(Path(__file__).parent))
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
+    places = [f"{frame.filename}, line {frame.lineno}" for frame in frames]
+    return f" (at {' -> '.join(dict.fromkeys([places[0], places[-1]]))})" if places else ""

@@ -1,21 +1,23 @@
 """Run every reward on a step's rollouts, and combine their scores."""
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
-from pathlib import Path
 from statistics import fmean
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, Self
 
 from twogrpo.config.rewards import GradingSettings
 from twogrpo.errors import UserError
+from twogrpo.rewards.calls import Caller
 from twogrpo.rewards.code_reward import CodeReward
-from twogrpo.rewards.functions import EventLoop, UserReward, load_function
+from twogrpo.rewards.function_worker import WorkerCaller
 from twogrpo.rewards.literal import LITERAL
 from twogrpo.rewards.math_reward import MathReward
+from twogrpo.rewards.user_reward import UserReward
 from twogrpo.rewards.verdicts import BuiltIn, Verdict
 from twogrpo.types import Group, Problem, Rollout
 
@@ -62,14 +64,16 @@ class Grader:
         self._functions: dict[str, UserReward] = {}
         settings = settings or GradingSettings()
         with ExitStack() as stack:
-            loop = stack.enter_context(closing(EventLoop()))
-            modules: dict[Path, ModuleType] = {}
+            callers: dict[type, Caller | WorkerCaller] = {}
             for name, spec in named:
                 if isinstance(spec, str) and spec in BUILT_IN:
                     self._built_ins[name] = stack.enter_context(closing(BUILT_IN[spec](settings)))
-                else:
-                    function = load_function(spec, modules) if isinstance(spec, str) else spec
-                    self._functions[name] = UserReward(function, name, loop)
+                    continue
+                kind = WorkerCaller if isinstance(spec, str) and os.name == "posix" else Caller
+                if kind not in callers:
+                    callers[kind] = kind(settings.reward_timeout, settings.reward_concurrency)
+                    stack.callback(callers[kind].close)
+                self._functions[name] = UserReward(name, spec, callers[kind], settings)
             self.close = stack.pop_all().close
 
     def _judges(self, name: str, problem: Problem) -> bool:
@@ -103,35 +107,19 @@ class Grader:
             if not (rollouts := [rollout for group in judged[name] for rollout in group.rollouts]):
                 continue
             if name in self._functions:
-                scores = self._run_function(name, judged[name], state, logged)
+                metrics[f"failed/{name}"] = self._functions[name].score(judged[name], state, logged)
             else:
-                scores = [verdict.result().score for verdict in verdicts[name]]
+                for rollout, verdict in zip(rollouts, verdicts[name], strict=True):
+                    rollout.scores[name] = verdict.result().score
                 if self._built_ins[name].has_deadline:
                     metrics[f"{name}_timeouts"] = sum(verdict.result().timed_out for verdict in verdicts[name])
-            for rollout, score in zip(rollouts, scores, strict=True):
-                rollout.scores[name] = score
-            given = [score for score in scores if score is not None]
-            metrics[f"missing/{name}"] = len(scores) - len(given)
+            given = [score for rollout in rollouts if (score := rollout.scores[name]) is not None]
+            metrics[f"missing/{name}"] = len(rollouts) - len(given)
             if given and len(self.names) > 1:
                 metrics[f"reward/{name}"] = fmean(given)
         for group in arrived:
             _combine(group.rollouts, {name: self._weights[name] for name in group.rollouts[0].scores})
         return {name: fmean(values) for name, values in logged.items()} | metrics
-
-    def _run_function(
-        self, name: str, groups: Sequence[Group], state: SimpleNamespace, logged: dict[str, list[float]]
-    ) -> list[float | None]:
-        samples = [(group.problem, rollout) for group in groups for rollout in group.rollouts]
-
-        def log_metric(name: str, value: float) -> None:
-            logged[name].append(float(value))
-
-        def log_extra(column: str, values: Iterable[Any]) -> None:
-            for (_, rollout), value in zip(samples, values, strict=True):
-                rollout.extras[column] = value
-
-        hooks = {"trainer_state": state, "log_metric": log_metric, "log_extra": log_extra}
-        return self._functions[name].score(samples, hooks)
 
     def __enter__(self) -> Self:
         return self
