@@ -49,6 +49,19 @@ def test_each_row_gets_the_reward_that_suits_it():
         rewards(rows[2:], reward="code")
 
 
+def test_labels_need_a_reward_by_name():
+    rows = [{"answer": "billing", "completion": text} for text in ("Billing.", "sales")]
+    assert rewards(rows, reward="exact") == rewards(rows, reward="math") == [1, 0]
+    with pytest.raises(twogrpo.UserError, match="--reward exact"):
+        rewards(rows)
+
+
+def test_a_row_that_the_json_reward_cannot_use_is_named(caplog):
+    rows = [{"answer": answer, "completion": '{"a": 1, "b": 3}'} for answer in ('{"a": 1, "b": 2}', "billing")]
+    assert rewards(rows, reward="json") == [0.5, None]
+    assert "no usable answer or tests in 1 rows (row 2)" in caplog.text
+
+
 @needs_shared
 def test_mixed_layouts_of_code():
     path = SHARED.parent / "cases/code.jsonl"

@@ -2,7 +2,9 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 from twogrpo import sources
@@ -20,7 +22,7 @@ from twogrpo.problems import (
     row_numbers,
     text_of,
 )
-from twogrpo.rewards import Grader
+from twogrpo.rewards import literal_answer, make_grader
 from twogrpo.types import Group, Problem, Rollout
 
 log = logging.getLogger("twogrpo")
@@ -36,30 +38,35 @@ def grade_rows(config: GradeConfig) -> list[dict[str, Any]]:
             f"{first.source}: nothing to grade under {config.completion_column!r}. The first row has "
             f"{list(first.columns)}. Name the right column with --completion-column."
         )
-    # Where no reward is given, each row gets the built-in one that suits it.
-    suited: defaultdict[str | None, list[Group]] = defaultdict(list)
-    for group in groups:
-        suited[reward_for(group.problem) if reading.needs_answer else "any"].append(group)
-    usable = [kind for kind in suited if kind and (kind in ("any", *config.reward) or not config.reward)]
+    if not config.reward:  # each row gets the built-in one that suits it
+        groups = [replace(group, problem=replace(group.problem, reward=reward_for(group.problem))) for group in groups]
+    is_usable = [_has_answer(group.problem, config.reward) for group in groups]
+    usable = list(compress(groups, is_usable))
     if not usable:
         sources.check_reward_suits(config.reward, problems)
-        raise UserError(f"{first.source}: no row has a usable answer. {advice_on_answers(first, reading)}")
-    for name in usable:
-        with Grader(config.reward or [name], config.reward_weights, settings=config) as grader:
-            if not config.reward or name == "any":
-                grader.check([group.problem for group in suited[name]])
-            grader.grade(group for group in suited[name] if group.rollouts)
+        needs = " The json reward needs a JSON object." * ("json" in config.reward)
+        raise UserError(f"{first.source}: no row has a usable answer.{needs} {advice_on_answers(first, reading)}")
+    # A reward that is asked for by name is not second-guessed here, where no training depends on it.
+    with make_grader(config, [] if config.reward else [group.problem for group in usable]) as grader:
+        grader.grade(usable)
 
     unjudged: defaultdict[str, list[Problem]] = defaultdict(list)
-    for kind, part in suited.items():
-        cause = "no score from the reward" if kind in usable else "no usable answer or tests"
-        for group in part:
-            if not group.rollouts or group.rollouts[0].reward is None:
-                unjudged["no completion" if kind in usable and not group.rollouts else cause].append(group.problem)
+    for group, has_answer in zip(groups, is_usable, strict=True):
+        if not group.rollouts or group.rollouts[0].reward is None:
+            cause = "no score from the reward" if group.rollouts else "no completion"
+            unjudged[cause if has_answer else "no usable answer or tests"].append(group.problem)
     for cause, rows in unjudged.items():
         where = row_numbers(rows, unit)
         log.warning("%s: %s in %d rows (%s). Their reward is null.", rows[0].source, cause, len(rows), where)
     return [_line(group) for group in groups]
+
+
+def _has_answer(problem: Problem, rewards: Sequence[Any]) -> bool:
+    """Whether the row holds what its built-in rewards need."""
+    rewards = rewards or [problem.reward]
+    if ("exact" in rewards or "json" in rewards) and literal_answer(problem, rewards) is None:
+        return False
+    return all(reward == reward_for(problem) is not None for reward in rewards if reward in ("math", "code", None))
 
 
 def _rollouts(problem: Problem, column: str, unit: str) -> list[Rollout]:

@@ -45,7 +45,9 @@ class Grader:
         if not rewards and not own:
             raise UserError("No reward is given. Use --reward with math, code, exact, json or file.py:function.")
         if len(weights) != len(rewards):
-            raise UserError(f"--reward-weights has {len(weights)} values for {len(rewards)} rewards. Give one each.")
+            raise UserError(
+                f"--reward-weights has {len(weights)} values for {len(rewards)} rewards. Give one for each of --reward."
+            )
         if not all(map(math.isfinite, weights)) or not (any(weights) or own):
             raise UserError(f"--reward-weights is {list(weights)}. Give finite numbers, not all of them 0.")
         if "math" in rewards and "code" in rewards:
