@@ -147,9 +147,9 @@ def test_prompts_that_are_each_always_right_or_always_wrong_are_neither_too_hard
     assert advice(Toy(rates=[0, 1]).sample(100, 8)[0])["verdict"] == "no_contrast"
 
 
-def test_larger_groups_are_recommended_only_where_they_are_less_noisy():
-    rewards, gradients = Toy(rates=[0.5] * 4).sample(200, 16)
-    assert advice(rewards, gradient_statistics(rewards, needed(rewards, gradients)))["method"] == "2"
-    # Where prompts agree and rollouts differ, a large group wastes fewer rollouts on ties.
-    gradients = np.array(rewards)[..., None] + np.random.default_rng(0).normal(size=(200, 16, 64))
-    assert advice(rewards, gradient_statistics(rewards, needed(rewards, gradients)))["verdict"] == "larger_groups"
+@pytest.mark.parametrize(("spread_of_right", "verdict"), [(0, "larger_groups"), (3, "pairs")])
+def test_larger_groups_are_recommended_where_averaging_the_wrong_answers_pays(spread_of_right, verdict):
+    rewards = Toy(rates=[0.2]).sample(200, 16)[0]
+    right = np.array(rewards)[..., None]
+    gradients = right + np.where(right, spread_of_right, 3) * np.random.default_rng(0).normal(size=(200, 16, 64))
+    assert advice(rewards, gradient_statistics(rewards, needed(rewards, gradients)))["verdict"] == verdict

@@ -1,10 +1,14 @@
 """From an analysis's figures to what to do. The thresholds are rules of thumb."""
 
+import math
 from typing import Any
+
+from twogrpo.config import TrainConfig
 
 RESAMPLE_ABOVE = 0.75  # of pairs tied; the paper's runs without resampling have about 0.7
 HOPELESS_ABOVE = 0.95  # resampling's 8 draws then fill less than 40% of a batch
-WORTH_A_GROUP = 2 / 3  # of the pairs' noise; a larger group also sends more rollouts through the learner
+WORTH_A_GROUP = 0.75  # of the noise of pairs, for the same work
+LEARNING_WORK = 3  # a forward and a backward pass, against sampling's forward pass; tied groups skip it
 FEW_PROMPTS = 30
 
 
@@ -12,29 +16,21 @@ def recommend(results: dict[str, Any]) -> dict[str, Any]:
     """`method` is a value for `train --method`, or None where training would have too little to learn from."""
     tied, rate = results["group_sizes"][0]["tied_share"]["overall"], results["success_rate"]["value"]
     reasons = [f"{rate:.1%} of the answers are right, and {tied['value']:.1%} of pairs tie, which teaches nothing."]
-    sizes = results["gradients"]["group_sizes"] if results["gradients"] else []
-    measured = [row for row in sizes[1:] if sizes[0]["noise"]["high"] and row["noise_against_pairs"]["high"]]
-    quieter = [(row["group_size"], row["noise_against_pairs"]) for row in measured]
-    quieter = [(size, noise) for size, noise in quieter if noise["high"] < 1 and noise["value"] <= WORTH_A_GROUP]
+    size, worth_it, comparison = _best_rival(results)
     method = None
     if tied["value"] > HOPELESS_ABOVE:
         verdict, headline = _hopeless(results)
-    elif quieter:
-        size, noise = quieter[0]
+    elif worth_it:
         verdict, method, headline = "larger_groups", str(size), f"Use groups of {size}, without resampling."
-        reasons.append(f"For the same rollouts, their gradient has {noise['value']:.0%} of the noise of pairs.")
     elif tied["value"] > RESAMPLE_ABOVE:
         verdict, method, headline = "resample", "2+rs", "Use two rollouts a prompt, with resampling."
-        reasons.append(f"A full batch of pairs that disagree takes {1 / (1 - tied['value']):.1f} times the prompts.")
+        draws = 1 / (1 - tied["value"])
+        capped = " To fill it, raise --resample-cap." * (draws > TrainConfig.model_fields["resample_cap"].default)
+        reasons.append(f"A full batch of pairs that disagree takes {draws:.1f} times the prompts.{capped}")
     else:
         verdict, method, headline = "pairs", "2", "Two rollouts a prompt are enough, without resampling."
 
-    if method and not quieter:
-        reasons.append(
-            "No larger group gives a clearly less noisy gradient for the same rollouts."
-            if measured
-            else "This rests on the ties alone: there were too few gradients to compare group sizes by their noise."
-        )
+    reasons += [comparison] * bool(method)
     cut_off, unjudged = results["cut_off_share"], results["unjudged_share"]
     close = any(tied["low"] <= limit < tied["high"] for limit in (RESAMPLE_ABOVE, HOPELESS_ABOVE))
     cautions = {
@@ -46,6 +42,25 @@ def recommend(results: dict[str, Any]) -> dict[str, Any]:
     }
     reasons += [caution for caution, applies in cautions.items() if applies]
     return {"verdict": verdict, "method": method, "headline": headline, "reasons": reasons}
+
+
+def _best_rival(results: dict[str, Any]) -> tuple[int, bool, str]:
+    """The larger group with the least noise for its work, whether it beats pairs, and a sentence on that."""
+    rows = results["gradients"]["group_sizes"] if results["gradients"] else []
+    work = [1 + LEARNING_WORK * (1 - row["tied_share"]["overall"]["value"]) for row in results["group_sizes"]]
+    rivals = [
+        (noise["value"] * own / work[0], row["group_size"], noise)
+        for row, own in zip(rows[1:], work[1:], strict=False)
+        if rows[0]["noise"]["high"] and row["noise"]["high"] and (noise := row["noise_against_pairs"])["value"]
+    ]
+    if not rivals:
+        return 2, False, "This rests on the ties alone: the gradients' noise could not be compared between group sizes."
+    share, size, noise = min(rivals)
+    sentence = (
+        f"Of larger groups, {size} does best: {noise['value']:.0%} of the noise of pairs for the same rollouts, "
+        f"{share:.0%} for the same work."
+    )
+    return size, share <= WORTH_A_GROUP and share * (noise["high"] or math.inf) < noise["value"], sentence
 
 
 def _hopeless(results: dict[str, Any]) -> tuple[str, str]:
