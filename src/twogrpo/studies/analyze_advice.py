@@ -1,6 +1,5 @@
 """From an analysis's figures to what to do. The thresholds are rules of thumb."""
 
-import math
 from typing import Any
 
 from twogrpo.config import TrainConfig
@@ -15,7 +14,7 @@ FEW_PROMPTS = 30
 def recommend(results: dict[str, Any]) -> dict[str, Any]:
     """`method` is a value for `train --method`, or None where training would have too little to learn from."""
     tied, rate = results["group_sizes"][0]["tied_share"]["overall"], results["success_rate"]["value"]
-    reasons = [f"{rate:.1%} of the answers are right, and {tied['value']:.1%} of pairs tie, which teaches nothing."]
+    reasons = [f"{rate:.1%} of the answers are right. {tied['value']:.1%} of pairs tie, and so have no gradient."]
     size, worth_it, comparison = _best_rival(results)
     method = None
     if tied["value"] > HOPELESS_ABOVE:
@@ -48,19 +47,18 @@ def _best_rival(results: dict[str, Any]) -> tuple[int, bool, str]:
     """The larger group with the least noise for its work, whether it beats pairs, and a sentence on that."""
     rows = results["gradients"]["group_sizes"] if results["gradients"] else []
     work = [1 + LEARNING_WORK * (1 - row["tied_share"]["overall"]["value"]) for row in results["group_sizes"]]
-    rivals = [
-        (noise["value"] * own / work[0], row["group_size"], noise)
-        for row, own in zip(rows[1:], work[1:], strict=False)
-        if rows[0]["noise"]["high"] and row["noise"]["high"] and (noise := row["noise_against_pairs"])["value"]
+    noises = [
+        (row["noise_against_pairs"], row["group_size"], own / work[0]) for row, own in zip(rows, work, strict=False)
     ]
-    if not rivals:
+    rivals = [(n["value"] * cost, size, n, cost) for n, size, cost in noises[1:] if n["high"] and (n["value"] or 0) > 0]
+    if not rivals or not rows[0]["noise"]["high"]:  # the signal may be 0
         return 2, False, "This rests on the ties alone: the gradients' noise could not be compared between group sizes."
-    share, size, noise = min(rivals)
+    share, size, noise, cost = min(rivals)
     sentence = (
         f"Of larger groups, {size} does best: {noise['value']:.0%} of the noise of pairs for the same rollouts, "
         f"{share:.0%} for the same work."
     )
-    return size, share <= WORTH_A_GROUP and share * (noise["high"] or math.inf) < noise["value"], sentence
+    return size, share <= WORTH_A_GROUP and noise["high"] * cost < 1, sentence
 
 
 def _hopeless(results: dict[str, Any]) -> tuple[str, str]:

@@ -174,7 +174,7 @@ def _add_gradients(page: Page, gradients: Results) -> None:
     titles = {"variance": f"Variance of {update} rollouts", "noise_against_pairs": "Their noise against that of pairs"}
     page.charts(
         *(Chart(t, [_series("", sizes, [r[k] for r in rows])], "group size", log_x=True) for k, t in titles.items()),
-        Chart("Variance at G = 2", _check(rollouts, batches), "rollouts in the batch", log_x=True, log_y=True),
+        Chart("Variance at G = 2", _check(rollouts, batches), "rollouts in the batch", log_x=True),
         Chart("Cov(g+, g-)", [_series("", ["same prompt", "shuffled prompts"], covariances)], bars=True),
     )
     page.table(*_noise(gradients))
