@@ -79,6 +79,14 @@ def test_json(text, credit):
     assert score("json", json.dumps(ORDER), text) == credit
 
 
+@pytest.mark.parametrize(
+    ("cell", "right", "wrong"),
+    [("1,250.50", 1250.5, 1.25), ("1,250", 1250, 1.25), ("12,5", 12.5, 125), ("\uff12", 2, 3)],
+)
+def test_numbers_as_spreadsheets_write_them(cell, right, wrong):
+    assert [score("json", json.dumps({"n": cell}), json.dumps({"n": n})) for n in (right, wrong)] == [1, 0]
+
+
 def test_a_list_is_one_field_in_order():
     answer = '{"items": [{"n": 1}, "b"], "none": [], "big": 12345678901234567890}'
     assert score("json", answer, '{"items": [{"n": "1"}, "B"], "none": [], "big": 12345678901234567890}') == 1

@@ -1,5 +1,6 @@
 """A `Caller` in a process of its own, so that a reward file that crashes or hangs does not take the run with it."""
 
+import faulthandler
 import json
 import logging
 import os
@@ -74,7 +75,7 @@ class _Process:
         with other_end:
             argument = json.dumps([sys.path, other_end.fileno(), *settings], default=str)
             self._worker = subprocess.Popen(
-                [sys.executable, "-uP", "-Xfaulthandler", "-c", _START, argument],
+                [sys.executable, "-uP", "-c", _START, argument],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # standard output is for results
                 pass_fds=[other_end.fileno()],
@@ -129,6 +130,7 @@ class _Process:
 
 def main(descriptor: int, timeout: float, concurrency: int | None) -> None:
     connection, lock, caller = Connection(descriptor), Lock(), calls.Caller(timeout, concurrency)
+    faulthandler.enable(all_threads=False)  # a segfault then prints the user's line
     os.set_inheritable(descriptor, False)  # a child that held it would hide a crash
     os.register_at_fork(after_in_child=connection.close)
 

@@ -19,20 +19,24 @@ _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u3002", "''\"\".", "\u200b
 _FULL_WIDTH = re.compile("[\uff01-\uffef]+")  # NFKC on everything would also turn 2³ into 23
 _WRAPPED = re.compile(r"(?:([*`\"'])(.+)\1|<answer>(.+)</answer>|(.*[^.])\.)")
 _NUMBER = re.compile(r"[-+]?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d{1,3})?", re.ASCII)  # 007 is a code, not 7
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
 
 Fields = dict[tuple[str, ...], Any]
 
 
 def normalize_label(text: str) -> str:
     """The same for all the ways to write a label that the exact reward accepts."""
-    text = _FULL_WIDTH.sub(lambda wide: unicodedata.normalize("NFKC", wide[0]), text).translate(_TYPOGRAPHY)
-    text = unicodedata.normalize("NFC", unicodedata.normalize("NFD", text).casefold())
+    text = unicodedata.normalize("NFC", unicodedata.normalize("NFD", _as_typed(text)).casefold())
     text = re.sub(r" \B|\B ", "", " ".join(text.split()))  # a space counts only between two words
     for _ in range(8):
         if not (wrapped := _WRAPPED.fullmatch(text)):
             break
         text = wrapped[2] or wrapped[3] or wrapped[4]
     return text
+
+
+def _as_typed(text: str) -> str:
+    return _FULL_WIDTH.sub(lambda wide: unicodedata.normalize("NFKC", wide[0]), text).translate(_TYPOGRAPHY)
 
 
 class _Literal(BuiltIn):
@@ -46,7 +50,8 @@ class _Literal(BuiltIn):
         return answer is not None and self.score(answer, after_thinking(answer)) == 1
 
     def check(self, problems: Sequence[Problem]) -> None:
-        if unusable := [problem for problem in problems if not self.can_use(problem.answer)]:
+        usable = set(filter(self.can_use, {problem.answer for problem in problems}))
+        if unusable := [problem for problem in problems if problem.answer not in usable]:
             first, rows = unusable[0], ", ".join(str(problem.row) for problem in unusable[:20])
             raise UserError(
                 f"{first.source}, row {rows}{', ...' * (len(unusable) > 20)}: {self.needs}, and row {first.row} has "
@@ -117,13 +122,14 @@ def _same(a: Any, b: Any) -> bool:
         return len(a) == len(b) and all(map(_same, a, b))
     if isinstance(a, str) and isinstance(b, str):
         return normalize_label(a) == normalize_label(b)
-    a, b = _typed(a), _typed(b)
+    a, b = _cell_value(a), _cell_value(b)
     return type(a) is type(b) and a == b
 
 
-def _typed(value: Any) -> Any:
+def _cell_value(value: Any) -> Any:
     """What a table's cell stands for, since a CSV file holds only text."""
     if not isinstance(value, str):
         return value
-    text = value.strip().lower()
+    text = _as_typed(value).strip().lower()
+    text = text.replace(",", "" if _THOUSANDS.fullmatch(text) else ".")
     return Decimal(text) if _NUMBER.fullmatch(text) else {"true": True, "false": False, "": None}.get(text, value)
