@@ -86,7 +86,7 @@ def test_cells_read_as_a_spreadsheet_shows_them(tmp_path):
     ]
 
 
-def test_sheets_by_name(tmp_path):
+def test_sheets_by_name(tmp_path, caplog):
     sheets = {name: [["prompt", "answer"], [name, 1]] for name in ("Old", "First", "My sheet", "test")}
     book = workbook(path := tmp_path / "a.xlsx", **sheets)
     book["Old"].sheet_state = "hidden"
@@ -98,6 +98,7 @@ def test_sheets_by_name(tmp_path):
         (f"{path}:test", "test"),
     ):
         assert read(address) == [(prompt, "1")]
+    assert caplog.text.count("only the sheet First is read, not My sheet, test") == 2
     with pytest.raises(UserError, match="Its sheets: Old, First"):
         read(f"{path}:Other")
 
@@ -138,8 +139,9 @@ def test_a_dataframe():
         ("{Order ID}{subject} {order_id}", "7Hi 7"),
         (r'{subject} \frac{body}{subject} x_{ij} {x} {} {"a": {"b": 1}} { yes or no } \neq', None),
         ("{subject}\n print('\\n')", None),
+        (r"a\t{subject}", None),
         ("{prompt} {body} {answer}", "Q {subject} {prompt} {answer}"),
-        (r"\text{prompt} {your reasoning}", r"\textQ {your reasoning}"),
+        (r"\text{prompt} {the answer}", r"\textQ {the answer}"),
     ],
 )
 def test_templates(template, expected):

@@ -68,6 +68,8 @@ def test_layouts_read_alike_from_memory_and_files(row, expected, tmp_path):
         ({"chosen": [user("a"), reply("b")], "rejected": [user("a"), reply("b")]}, "equal sides"),
         ({"prompt": "a", "chosen": "b", "rejected": None}, "a missing side"),
         ({"prompt": "a", "chosen": [reply(" ")], "rejected": "b"}, "a missing side"),
+        ({"ask": "2 + 2?", "chosen": "four", "rejected": "five"}, "no prompt"),
+        ({"chosen": "\nblue", "rejected": "\ngreen"}, "no prompt"),
         ({"prompt": "", "chosen": "It is b", "rejected": "It is c"}, "no prompt"),
         ({"chosen": [user("a"), reply("b")], "rejected": [user("c"), reply("d")]}, "no prompt"),
         ({"chosen": [user("a"), reply("b")], "rejected": [user("a"), user("d")]}, "no reply"),

@@ -78,7 +78,7 @@ def _parts(row: Row) -> tuple[Part, Part, Part]:
         raise UnusableRow(f"over {MAX_PROMPT:,} characters")
     if parts[1] == parts[2]:
         raise UnusableRow("equal sides")
-    if not parts[0]:
+    if is_blank(parts[0]):
         raise UnusableRow("no prompt")
     if any(is_blank(side if isinstance(side, str) else side[-1]["content"]) for side in parts[1:]):
         raise UnusableRow("a missing side")
@@ -88,7 +88,8 @@ def _parts(row: Row) -> tuple[Part, Part, Part]:
 def _split_text(chosen: str, rejected: str) -> tuple[str, str, str]:
     """At the start of the first word that differs. A cut within it would leave its first token out of the loss."""
     shared = chosen[: _shared_length(chosen, rejected)]
-    end = max(shared.rfind(" "), shared.rfind("\n") + 1) or len(shared)  # some scripts have no spaces
+    end = max(shared.rfind(" "), shared.rfind("\n") + 1)
+    end = end or (0 if shared.isascii() else len(shared))  # some scripts have no spaces
     return chosen[:end], chosen[end:], rejected[end:]
 
 

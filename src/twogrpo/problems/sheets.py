@@ -1,5 +1,6 @@
 """An Excel workbook or a pandas DataFrame -> rows."""
 
+import logging
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,8 @@ from twogrpo.errors import UserError
 from twogrpo.problems.columns import as_text
 from twogrpo.problems.limits import check_expansion
 from twogrpo.problems.tables import HEADER_WITHIN, check_header, find_header, named_cells
+
+log = logging.getLogger("twogrpo")
 
 MAX_ROWS = 2**20  # Excel's own
 MAX_CELLS = 10_000_000  # with the empty ones between them
@@ -53,6 +56,9 @@ def _grid(
         pages = [page for page in book.worksheets if page.title.lower() == sheet.lower()] if sheet else visible
         if not pages:
             raise UserError(f"{name} has no sheet {sheet!r}. Its sheets: {', '.join(book.sheetnames)}.")
+        if len(pages) > 1 and not results:
+            others = ", ".join(page.title for page in pages[1:])
+            log.warning("%s: only the sheet %s is read, not %s. Name one as FILE:SHEET.", name, pages[0].title, others)
         pages[0].reset_dimensions()  # some programs write wrong ones, which would cut the rows off
         for number, row in enumerate(pages[0].iter_rows(), 1):
             count += len(row)

@@ -13,7 +13,7 @@ from twogrpo.types import Problem
 
 log = logging.getLogger("twogrpo")
 
-_FIELD = re.compile(r"\\[a-zA-Z]+(?:\{(?!prompt\})[^{}]*\})+|\{([^{}]+)\}")  # a LaTeX command's arguments are no fields
+_FIELD = re.compile(r"\\[a-zA-Z]{2,}(?:\{(?!prompt\})[^{}]*\})+|\{([^{}]+)\}")  # not a LaTeX command's arguments
 _NAME = re.compile(r"[^\W\d][\w .-]*\w")
 
 
@@ -37,7 +37,7 @@ def fill_template(
 ) -> list[Problem]:
     """With only {prompt} in it, the template stays beside the prompt. Otherwise the filled one is the prompt."""
     wraps, source = PROMPT_FIELD in template, problems[0].source
-    names = []
+    names, answer_keys = [], {answer.key for answer in answers}
     for name in template_fields(template):
         if not (found := places(columns, (name,))):
             if _NAME.fullmatch(name) and not re.search(rf"[_^]\{{{re.escape(name)}\}}", template):
@@ -45,7 +45,7 @@ def fill_template(
                     f"--prompt-template: {no_such_column(name, columns, source)} Write {PROMPT_FIELD} or {{column}} "
                     f"where the question goes, and {{ {name} }} for braces that are meant as text."
                 )
-                if not wraps or _nearest(name, columns):
+                if not wraps or _nearest(name, [column for column in columns if column not in answer_keys]):
                     raise UserError(message)
                 log.warning("%s", message)
         elif found[0][1:] not in [answer[1:] for answer in answers]:
