@@ -28,6 +28,7 @@ Tests = dict[str, Any]
 
 ASK = "Reply with the complete solution in one Python code block."
 ASK_STDIN = "Read the input from standard input, and print the answer to standard output."
+TEST_COLUMNS = frozenset(("reward_model", "ground_truth", "test_list", "test", "input_output"))
 QUESTION_COLUMNS = ("prompt", "text", "question", "problem")
 _CALL = re.compile(r"(?<![\w.])(\w+) *\(")
 _WRAPPERS = {"abs", "all", "bool", "dict", "float", "int", "len", "list", "round", "set", "sorted", "str", "tuple"}

@@ -106,7 +106,7 @@ def _json_values(text: str, name: str) -> list[tuple[int, Any]]:
     """One value after another, with the line it starts on. That is JSONL, and JSON too, whatever the extension."""
     decode, skip_space = json.JSONDecoder(parse_float=_float).raw_decode, _SPACE.match
     values: list[tuple[int, Any]] = []
-    line, start, end, count, length = 1, 0, 0, text.count, len(text)
+    line, start, end, count, find, length = 1, 0, 0, text.count, text.find, len(text)
     while (space := skip_space(text, end)) and (end := space.end()) < length:
         line += count("\n", start, end)
         try:
@@ -120,8 +120,10 @@ def _json_values(text: str, name: str) -> list[tuple[int, Any]]:
         except (RecursionError, ValueError) as error:  # Python reads no integer of over 4,300 digits
             cause = TOO_DEEP if isinstance(error, RecursionError) else "a number is too long. Put it in quotes."
             raise UserError(f"{name}, line {line}: {cause}") from error
-        # The first may hold all the rows. Most others have too few brackets to need a look.
-        if values and (end - start > MAX_ROW or count("[", start, end) + count("{", start, end) > MAX_DEPTH):
+        # The first may hold all the rows. Most others are flat, or have too few brackets to need a look.
+        is_nested = find("[", start, end) >= 0 or find("{", start + 1, end) >= 0
+        brackets = count("[", start, end) + count("{", start, end) if is_nested else 1
+        if values and (end - start > MAX_ROW or brackets > MAX_DEPTH):
             check_row(value, f"{name}, line {line}")
         values.append((line, value))
     return values

@@ -1,13 +1,13 @@
 """One row, in any of the layouts that people have -> Problem."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 from twogrpo.errors import UserError
 from twogrpo.problems.answers import CodeTests, JsonAnswer, answer_in, literal_answer
-from twogrpo.problems.code import code_task
+from twogrpo.problems.code import TEST_COLUMNS, code_task
 from twogrpo.problems.columns import (
     ANSWERS,
     LABELS,
@@ -55,6 +55,10 @@ class Reading:
     def needs_prompt(self) -> bool:
         return not self.completion_column and PROMPT_FIELD in (self.prompt_template or PROMPT_FIELD)
 
+    @cached_property
+    def layout(self) -> Callable[[tuple[str, ...]], "Layout"]:
+        return lru_cache(maxsize=1024)(partial(_layout, self))
+
     @property
     def named_columns(self) -> tuple[str, ...]:
         names = (*self.answer_columns, self.completion_column, self.prompt_column)
@@ -71,22 +75,20 @@ class Layout(NamedTuple):
     fields: tuple[str, ...]  # of an answer in several columns
     has_second_part: bool
     has_images: bool
+    may_have_tests: bool
     system_prompts: tuple[Place, ...]
 
 
-def layout_of(keys: tuple[str, ...], reading: Reading) -> Layout:
-    judged = reading.needs_answer or bool(reading.literal_for)
-    return _layout(keys, reading.prompt_column, reading.answer_columns, reading.completion_column, judged)
-
-
-@lru_cache(maxsize=1024)
-def _layout(
-    keys: tuple[str, ...], prompt_column: str | None, named: tuple[str, ...], graded: str | None, judged: bool
-) -> Layout:
+def _layout(reading: Reading, keys: tuple[str, ...]) -> Layout:
+    prompt_column, named, graded = reading.prompt_column, reading.answer_columns, reading.completion_column
     prompts = places(keys, (prompt_column,) if prompt_column else PROMPTS)
     named = tuple(part for name in named for part in ([name] if places(keys, (name,)) else name.split("+")))
     answers = places(keys, named or ANSWERS)
-    if judged and not (named or answers) and len(labels := places(keys, LABELS)) == 1:
+    if (
+        (reading.needs_answer or reading.literal_for)
+        and not (named or answers)
+        and len(labels := places(keys, LABELS)) == 1
+    ):
         answers = labels
     completions = [place[1:] for place in places(keys, (graded,) if graded else ())]  # none is its own right answer
     is_alpaca_or_sharegpt = bool(places(keys, ("instruction", "conversations")))  # elsewhere `system` may be "linux"
@@ -97,17 +99,17 @@ def _layout(
         named if len(named) > 1 else (),
         not prompt_column and bool(places(keys, ("body", "context", "instruction"))),
         may_hold_images(keys),
+        not (named or reading.literal_for) and not TEST_COLUMNS.isdisjoint(keys),
         places(keys, ("system_prompt", "system") if is_alpaca_or_sharegpt else ("system_prompt",)),
     )
 
 
 def to_problem(reading: Reading, row: Row, origin: Origin, number: int) -> Problem:
     """With "" and None for a missing prompt and answer. A UserError from here does not say which row it is."""
-    layout = layout_of(tuple(row), reading)
+    layout = reading.layout(tuple(row))
     prompt, value = _prompt_and_answer(row, layout, reading)
     answer = _answer(row, value, layout, reading)
-    may_be_code = not (reading.answer_column or reading.literal_for)
-    if may_be_code and (task := code_task(_with_prompt(row, prompt, reading.needs_prompt))):
+    if layout.may_have_tests and (task := code_task(_with_prompt(row, prompt, reading.needs_prompt))):
         # With only a user's reward, nothing is added to a prompt.
         prompt, answer = task[0] if reading.needs_answer or not prompt else prompt, CodeTests(task[1])
     elif layout.texts:

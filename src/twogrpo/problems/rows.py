@@ -12,7 +12,7 @@ from twogrpo.errors import UserError
 from twogrpo.problems.answers import CodeTests, JsonAnswer
 from twogrpo.problems.columns import ANSWERS, PROMPTS, Row, is_blank, places
 from twogrpo.problems.files import Origin, Record
-from twogrpo.problems.layouts import NO_IMAGES, Reading, layout_of, to_problem
+from twogrpo.problems.layouts import NO_IMAGES, Reading, to_problem
 from twogrpo.problems.limits import TOO_DEEP, has_too_many_pixels
 from twogrpo.problems.locate import read_records
 from twogrpo.problems.prompts import user_text
@@ -43,7 +43,7 @@ def load_problems(data: Any, *, split: str, needs_answer: bool, **settings: Any)
     problems, unit = read_problems(data, split, reading)
     if template := reading.prompt_template:
         columns = _all_columns(problems)
-        problems = fill_template(problems, template, columns, layout_of(columns, reading).answers)
+        problems = fill_template(problems, template, columns, reading.layout(columns).answers)
     advice = (
         f"Looked under {reading.prompt_column or ', '.join(PROMPTS)}; the first row has {list(problems[0].columns)}. "
         "Fill them in, name the right column with --prompt-column, or join columns with --prompt-template."
@@ -107,7 +107,7 @@ def read_problems(data: Any, split: str, reading: Reading) -> tuple[list[Problem
     records = read_records(data, split, reading.data_dir, reading.named_columns)
     problems, unit = convert_rows(data, records, partial(to_problem, reading), bool(reading.completion_column))
     columns = _all_columns(problems) if reading.answer_column else ()
-    for name in layout_of(columns, reading).fields:
+    for name in reading.layout(columns).fields:
         if not places(columns, (name,)):
             raise UserError(f"--answer-column: {no_such_column(name, columns, problems[0].source)}")
     return problems, unit
