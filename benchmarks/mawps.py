@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import sys
 from pathlib import Path
 
@@ -9,7 +10,8 @@ HELD_OUT = 200
 
 if __name__ == "__main__":
     source, folder = map(Path, sys.argv[1:])
-    lines = list({json.loads(line)["input"].strip(): line for line in source.read_bytes().splitlines()}.values())
+    rows = source.read_bytes().splitlines()
+    lines = list({re.sub(r"\W", "", json.loads(row)["input"].lower()): row for row in rows}.values())
     random.Random(0).shuffle(lines)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "test.jsonl").write_bytes(b"\n".join(lines[:HELD_OUT]) + b"\n")
