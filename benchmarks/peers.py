@@ -77,11 +77,11 @@ def make_trainer(
         "max_new_tokens": workload.new_tokens,
         "lr": LEARNING_RATE,
     }
-    config = resolve(TrainConfig(model=workload.model, data="", **settings), len(prompts), DEVICE.type == "cuda")
-    lora = Lora(lora_rank, config.lora_alpha) if lora_rank else None
-    policy = prepare_policy(load_model(workload, dtype if lora else torch.float32), DEVICE, dtype, lora)
     rows = enumerate(zip(prompts, images(workload, len(prompts)), strict=True), 1)
     problems = [Problem(prompt, None, {}, "benchmark", row, images=tuple(own)) for row, (prompt, own) in rows]
+    config = resolve(TrainConfig(model=workload.model, data="", **settings), problems, DEVICE.type == "cuda")
+    lora = Lora(lora_rank, config.lora_alpha) if lora_rank else None
+    policy = prepare_policy(load_model(workload, dtype if lora else torch.float32), DEVICE, dtype, lora)
     chat = Chat.load(workload.model) if policy.sees else Chat(tokenizer)
     trainer = Trainer(config, policy, chat, Grader([hash_reward]), problems)
     if workload.mean_length:

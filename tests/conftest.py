@@ -8,6 +8,9 @@ if not torch.cuda.is_available():
     torch.set_num_threads(1)  # the tests run side by side, and tiny models gain nothing from more
 
 from tiny import make_model, make_tokenizer
+from whole_runs import ROWS, lowercase_first
+
+import twogrpo
 
 
 @pytest.fixture(scope="session")
@@ -17,3 +20,13 @@ def model_folder(tmp_path_factory):
     make_model("llama").save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture
+def train(model_folder, tmp_path):
+    def train(name="run", **settings):
+        defaults = {"data": ROWS, "reward": lowercase_first, "steps": 2, "prompts_per_step": 4, "max_new_tokens": 6}
+        defaults |= {"model": model_folder, "lr": 1e-3, "warmup_steps": 0, "dtype": "float32"}
+        return twogrpo.train(output=tmp_path / name, **(defaults | settings))
+
+    return train

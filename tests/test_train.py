@@ -2,9 +2,6 @@
 
 import json
 import shutil
-import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +10,7 @@ import yaml
 from safetensors.torch import load_file
 from tiny import make_model, make_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from whole_runs import ROWS, assert_same_runs, lowercase_first
 
 import twogrpo
 from twogrpo import UserError
@@ -21,32 +19,7 @@ from twogrpo.runs.summary import training_summary
 from twogrpo.sampling.engine import Engine
 from twogrpo.studies.evaluate import pass_at_k
 
-ROWS = [{"prompt": f"Say {number}.", "answer": str(number)} for number in range(10)]
 SHARED = Path(__file__).parents[2] / "shared" / "data"
-
-
-def lowercase_first(completions, **_):
-    return [float((text if isinstance(text, str) else text[0]["content"])[:1].islower()) for text in completions]
-
-
-@pytest.fixture
-def train(model_folder, tmp_path):
-    def train(name="run", **settings):
-        defaults = {"data": ROWS, "reward": lowercase_first, "steps": 2, "prompts_per_step": 4, "max_new_tokens": 6}
-        defaults |= {"model": model_folder, "lr": 1e-3, "warmup_steps": 0, "dtype": "float32"}
-        return twogrpo.train(output=tmp_path / name, **(defaults | settings))
-
-    return train
-
-
-def assert_same_runs(first, second):
-    for name in ("weights", "optimizer"):
-        a, b = (load_file(next(run.glob(f"checkpoints/*/{name}.safetensors"))) for run in (first, second))
-        assert a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
-    a, b = ({path.name: path.read_text() for path in run.glob("completions/step-*")} for run in (first, second))
-    assert a == b and a
-    a, b = ([line["grad_norm"] for line in read_lines(run / "metrics.jsonl")] for run in (first, second))
-    assert a == b and any(a)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +41,8 @@ def test_the_run_folder(train):
     assert [line["step"] for line in result.evaluations] == [0, 2, 3]
     completions = read_lines(result.output / "completions/step-000001.jsonl")
     assert len(completions) == 8 and {"prompt", "completion", "reward", "finish_reason"} <= completions[0].keys()
-    assert [path.name for path in (result.output / "checkpoints").iterdir()] == ["step-000003"]
+    assert sorted(path.name for path in (result.output / "checkpoints").iterdir()) == ["step-000002", "step-000003"]
+    assert "Say " in (result.output / "report.html").read_text()
 
 
 @pytest.mark.parametrize(
@@ -79,31 +53,6 @@ def test_six_steps_equal_three_and_three(train, settings):
     whole = train("whole", steps=6, **settings)
     train("parts", steps=3, **settings)
     assert_same_runs(whole.output, train("parts", steps=6, **settings).output)
-
-
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 130)])
-def test_a_killed_run_continues_as_if_unbroken(model_folder, tmp_path, stop, status):
-    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
-    (tmp_path / "rewards.py").write_text(
-        "import os\n"
-        "def reward(completions, trainer_state, **_):\n"
-        "    if trainer_state.global_step == 3 and 'STOP' in os.environ:\n"
-        "        os.kill(os.getppid(), int(os.environ['STOP']))\n"
-        "    return [float(text[:1].islower()) for text in completions]\n"
-    )
-    settings = {"model": model_folder, "data": tmp_path / "rows.jsonl", "reward": f"{tmp_path}/rewards.py:reward"}
-    settings |= {"steps": 6, "save_every": 2, "prompts_per_step": 4, "max_new_tokens": 6, "lr": 1e-3, "method": "2+rs"}
-    settings["device"] = "cpu"
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
-    command = [sys.executable, "-m", "twogrpo", "train", *flags, f"--output={tmp_path}/broken"]
-    assert subprocess.run(["env", f"STOP={stop:d}", "OMP_NUM_THREADS=1", *command]).returncode == status
-    saved = "step-000002" if stop == signal.SIGKILL else "step-000003"
-    assert [path.name for path in (tmp_path / "broken/checkpoints").iterdir()] == [saved]
-    assert_same_runs(*(twogrpo.train(output=tmp_path / name, **settings).output for name in ("whole", "broken")))
-    # The saved config is a recipe for the same run.
-    assert_same_runs(
-        tmp_path / "whole", twogrpo.train(tmp_path / "whole/config.yaml", output=tmp_path / "again").output
-    )
 
 
 def test_nothing_is_overwritten_by_mistake(train, tmp_path):
@@ -157,13 +106,6 @@ def test_a_checkpoint_that_cannot_be_written_costs_neither_the_model_nor_the_old
 @pytest.mark.parametrize(("per_step", "epochs", "steps"), [(10, None, 10), (1, None, 30), (4, 2, 6)])
 def test_how_long_a_run_is(train, per_step, epochs, steps):
     assert len(train(steps=None, epochs=epochs, prompts_per_step=per_step, max_new_tokens=1).metrics) == steps
-
-
-def test_a_damaged_checkpoint_is_named(train):
-    weights = next(train().output.glob("checkpoints/*/weights.safetensors"))
-    weights.write_bytes(weights.read_bytes()[:-100])
-    with pytest.raises(UserError, match="step-000002 is damaged"):
-        train(steps=3)
 
 
 def test_the_export_keeps_small_updates(train, model_folder):

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from twogrpo.errors import UserError
 
 if TYPE_CHECKING:
-    from twogrpo.api import analyze, compare, data, eval, export, grade, report, train
+    from twogrpo.api import analyze, compare, data, dpo, eval, export, grade, report, train
 
-__all__ = ["UserError", "analyze", "compare", "data", "eval", "export", "grade", "report", "train"]
+__all__ = ["UserError", "analyze", "compare", "data", "dpo", "eval", "export", "grade", "report", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,41 +1,82 @@
 """The verbs, for Python and the command alike. Each checks what it can before it imports torch."""
 
 import os
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from twogrpo import defaults, naming, sources
-from twogrpo.config import AnalyzeConfig, DataConfig, EvalConfig, ExportConfig, GradeConfig, ReportConfig
+from twogrpo.config import (
+    AnalyzeConfig,
+    DataConfig,
+    DpoConfig,
+    EvalConfig,
+    ExportConfig,
+    GradeConfig,
+    ReportConfig,
+    RunConfig,
+)
 from twogrpo.errors import UserError
 from twogrpo.grading import grade_rows
-from twogrpo.problems import model_prompt
-from twogrpo.recipe import build, train_config
+from twogrpo.problems import fingerprint, load_pairs, model_prompt, pairs_fingerprint
+from twogrpo.recipe import build, over_recipe, train_config
+from twogrpo.report.trackers import check_installed
 from twogrpo.rewards import make_grader
 from twogrpo.runs.folder import RunFolder
 from twogrpo.runs.summary import average
 
 if TYPE_CHECKING:
-    from twogrpo.loop import Result
+    from twogrpo.result import Result
+
+Callback = Callable[[dict[str, Any]], object]
 
 # Large CPU tensors on huge pages save a tenth of the learning time. torch reads this at its first allocation.
 if Path("/sys/kernel/mm/transparent_hugepage").exists():
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
-def train(recipe: str | Path | None = None, **settings: Any) -> "Result":
-    """Train a model, or continue the run in `output`. The keywords are the flags of `twogrpo train`."""
-    config = train_config(recipe, settings)
-    config.output = output = config.output or naming.default_output(config)
-    problems, held_out = sources.training_data(config)
-    with make_grader(config, problems, *held_out.values()) as grader, RunFolder(output) as folder:
-        folder.check_keeps(config.model, *sources.inputs(config))
-        if folder.holds_evaluation_only() and not config.overwrite:
-            raise UserError(f"{output} holds an evaluation. {defaults.START_AFRESH}")
-        from twogrpo.loop import run_training
+def train(recipe: str | Path | None = None, *, callback: Callback | None = None, **settings: Any) -> "Result":
+    """Train a model, or continue the run in `output`. The keywords are the flags of `twogrpo train`.
 
-        return run_training(config, grader, problems, held_out, folder)
+    `callback` gets each step's line of metrics.jsonl.
+    """
+    config = train_config(recipe, settings)
+    check_installed(config.log_to)
+    config.output = config.output or naming.default_output(config)
+    problems, held_out = sources.training_data(config)
+    with (
+        make_grader(config, problems, *held_out.values()) as grader,
+        _run_folder(config, sources.inputs(config)) as folder,
+    ):
+        from twogrpo.loop import Job, run_training
+
+        return run_training(Job(config, problems, fingerprint(problems), held_out, grader, callback), folder)
+
+
+def dpo(recipe: str | Path | None = None, *, callback: Callback | None = None, **settings: Any) -> "Result":
+    """Train a model on offline pairs, or continue the run in `output`. The keywords are the flags of `twogrpo dpo`."""
+    config = build(DpoConfig, over_recipe(recipe, settings))
+    check_installed(config.log_to)
+    config.output = config.output or naming.default_output(config)
+    pairs = load_pairs(config.data, "train", config.data_dir)
+    named = zip(naming.source_names(config.eval_data), config.eval_data, strict=True)
+    held_out = {name: load_pairs(source, "test", config.data_dir) for name, source in named}
+    with _run_folder(config, [config.data, *config.eval_data]) as folder:
+        from twogrpo.loop import Job, run_training
+
+        return run_training(Job(config, pairs, pairs_fingerprint(pairs), held_out, None, callback), folder)
+
+
+@contextmanager
+def _run_folder(config: RunConfig, inputs: list[Any]) -> Iterator[RunFolder]:
+    assert config.output
+    with RunFolder(config.output) as folder:
+        folder.check_keeps(config.model, *inputs)
+        if folder.holds_results_but_no_run() and not config.overwrite:
+            raise UserError(f"{config.output} holds an evaluation or an analysis. {defaults.START_AFRESH}")
+        yield folder
 
 
 def eval(**settings: Any) -> list[dict[str, Any]]:
@@ -46,8 +87,8 @@ def eval(**settings: Any) -> list[dict[str, Any]]:
         folder = stack.enter_context(RunFolder(config.output)) if config.output else None
         if folder and (folder.path / "config.yaml").exists():
             raise UserError(f"{config.output} holds a training run. Choose another --output.")
-        if folder and folder.evaluations() and not config.overwrite:
-            raise UserError(f"{config.output} holds an evaluation. {defaults.START_AFRESH}")
+        if folder and folder.holds_results_but_no_run() and not config.overwrite:
+            raise UserError(f"{config.output} holds an evaluation or an analysis. {defaults.START_AFRESH}")
         from twogrpo.studies.evaluate import run_evaluation
 
         lines = run_evaluation(config, grader, held_out, folder)
@@ -101,8 +142,13 @@ def report(*runs: str | Path, **settings: Any) -> Path:
 
 
 def export(run: str | Path, **settings: Any) -> Path:
-    """Write a run's newest checkpoint as a model, and return its folder."""
+    """Write a run's checkpoint as a model, or its `pairs` as a file, and return the path."""
     config = build(ExportConfig, {"run": run, **settings})
+    if config.pairs:
+        from twogrpo.runs.pairs import export_pairs
+
+        export_pairs(config.run, config.output)
+        return config.output
     if config.output.exists() and (config.output.is_file() or any(config.output.iterdir())):
         raise UserError(f"{config.output} is not an empty folder. Choose another --output.")
     from twogrpo.runs.export import export_checkpoint

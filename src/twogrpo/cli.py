@@ -15,6 +15,7 @@ from twogrpo.config import (
     AnalyzeConfig,
     CompareConfig,
     DataConfig,
+    DpoConfig,
     EvalConfig,
     ExportConfig,
     GradeConfig,
@@ -29,6 +30,7 @@ from twogrpo.runs.summary import evaluation_summary, printable, training_summary
 
 COMMANDS: dict[str, type[Settings]] = {
     "train": TrainConfig,
+    "dpo": DpoConfig,
     "eval": EvalConfig,
     "data": DataConfig,
     "grade": GradeConfig,
@@ -38,7 +40,7 @@ COMMANDS: dict[str, type[Settings]] = {
     "export": ExportConfig,
 }
 POSITIONAL = {"data": "data", "grade": "data", "report": "runs", "export": "run"}
-WITH_RECIPE = ("train", "compare")
+WITH_RECIPE = ("train", "dpo", "compare")
 
 
 def _parts(annotation: Any) -> Iterator[Any]:
@@ -69,9 +71,8 @@ def _parser() -> argparse.ArgumentParser:
             + " [flags]"
         )
         if verb in WITH_RECIPE:
-            command.add_argument(
-                "recipe", nargs="?", help=f"a YAML file of these settings, or: {', '.join(shipped_recipes())}"
-            )
+            shipped = f", or: {', '.join(shipped_recipes())}" * (verb != "dpo")
+            command.add_argument("recipe", nargs="?", help=f"a YAML file of these settings{shipped}")
         for name, field in config.model_fields.items():
             parts = list(_parts(field.annotation))
             choices = [choice for part in parts if get_origin(part) is Literal for choice in get_args(part)]
@@ -81,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
             if bool in parts:
                 options["action"] = argparse.BooleanOptionalAction
             else:
-                options["metavar"] = "|".join(choices) or ("N" if int in parts else "X" if float in parts else None)
+                options["metavar"] = "|".join([*choices, *"N" * (int in parts)]) or ("X" if float in parts else None)
                 if any(get_origin(part) in (list, dict) for part in parts):
                     options |= {"nargs": "+", "action": "extend"}
             command.add_argument(name if POSITIONAL.get(verb) == name else flag(name), **options)
@@ -98,9 +99,9 @@ def _run(arguments: list[str] | None) -> None:
         name = unknown[0].partition("=")[0].lstrip("-").replace("-", "_")
         raise unknown_setting(name, COMMANDS[verb].model_fields, as_flag=True)
     match verb:
-        case "train":
-            result = api.train(**settings)
-            print(training_summary(result.output, result.evaluations))
+        case "train" | "dpo":
+            result = getattr(api, verb)(**settings)
+            print(training_summary(result.output, result.evaluations, result.best_step))
         case "eval":
             print(evaluation_summary(api.eval(**settings)))
         case "data" | "grade":

@@ -1,17 +1,25 @@
 """Fills in the settings that depend on the data, the hardware, or the run that is being continued."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar, cast
 
-from twogrpo.config import TrainConfig
+from twogrpo.config import DpoConfig, RunConfig, TrainConfig
 from twogrpo.config.base import MAY_CHANGE
 from twogrpo.errors import UserError
 from twogrpo.naming import recipe_names
-from twogrpo.recipe import flag
-from twogrpo.types import Budget
+from twogrpo.recipe import build, flag, read_recipe
+from twogrpo.rewards import literal_answer
+from twogrpo.types import Budget, Problem
+
+C = TypeVar("C", bound=RunConfig)
 
 ROLLOUTS_PER_UPDATE = 512
+PAIRS_PER_STEP = 16
+# Learning from the rows' own answers is nearly supervised, and wants that kind of rate and batch.
+LABELLING_PROMPTS, LABELLING_STEPS, LABELLING_LR = 16, 60, 2e-5
 START_AFRESH = "Choose another --output, or start afresh with --overwrite."
 BUDGET = {field.name for field in fields(Budget)}
 # A resume keeps these as they were first worked out, even on other hardware.
@@ -30,38 +38,72 @@ FREE = {
 } | BUDGET
 
 
-def resolve(config: TrainConfig, problems: int, on_cuda: bool, saved: dict[str, Any] | None = None) -> TrainConfig:
+def saved_config(run: Path) -> RunConfig:
+    """A setting that came after the run was saved has its default."""
+    recipe = read_recipe(run / "config.yaml")
+    return build(DpoConfig, recipe) if "beta" in recipe else build(TrainConfig, recipe)
+
+
+def resolve(config: C, data: Sequence[Any], on_cuda: bool, saved: RunConfig | None = None, thinks: bool = False) -> C:
     if saved:
-        inherited = {name: saved[name] for name in WORKED_OUT if getattr(config, name) in (None, "auto")}
-        config = config.model_copy(update=inherited)
-    per_step = config.prompts_per_step or max(min(512 if on_cuda else 64, problems), config.prompts_per_update or 1)
+        if type(saved) is not type(config):
+            verb = "dpo" if isinstance(saved, DpoConfig) else "train"
+            raise UserError(f"{config.output} holds a run of `twogrpo {verb}`. {START_AFRESH}")
+        unset = (name for name in WORKED_OUT if getattr(config, name, 0) in (None, "auto"))
+        config = _with(config, {name: getattr(saved, name) for name in unset})
+    if isinstance(config, DpoConfig):
+        per_step = config.prompts_per_step or min(PAIRS_PER_STEP, len(data))
+        epoch = math.ceil(len(data) / per_step)
+        suited = {"prompts_per_step": per_step, "steps": epoch, "lr": 1e-6 * max(1, per_step / 32)}
+    else:
+        suited = _suited(config, data, on_cuda, thinks)
+        epoch = math.ceil(len(data) / suited["prompts_per_step"])
+    suited["lr"] = float(f"{suited['lr'] * (10 if config.lora_rank else 1):.6g}")
+    if config.epochs:
+        suited["steps"] = math.ceil(config.epochs * epoch)
+    given = config.model_dump(include=suited.keys() - {"prompts_per_update"}, exclude_none=True)
+    return _with(config, suited | given | {"epochs": None})
+
+
+def _with(config: C, values: dict[str, Any]) -> C:
+    return cast(C, config.model_copy(update=values))
+
+
+def _suited(config: TrainConfig, problems: Sequence[Problem], on_cuda: bool, thinks: bool) -> dict[str, Any]:
+    is_literal = all(literal_answer(problem, config.reward) for problem in problems)
+    is_labelling = is_literal and config.learn_from_answers and not thinks
+    most = LABELLING_PROMPTS if is_labelling else 512 if on_cuda else 64
+    per_step = config.prompts_per_step or max(min(most, len(problems)), config.prompts_per_update or 1)
     per_update = min(config.prompts_per_update or max(1, ROLLOUTS_PER_UPDATE // config.group_size), per_step)
-    lr = 1e-6 * max(1, per_update / 32) * (10 if config.lora_rank else 1)
-    epoch = math.ceil(problems / per_step)
-    default_steps = max(epoch, min(30, 10 * epoch))  # one epoch of a small file would end within the warm-up
-    worked_out = {
+    epoch = math.ceil(len(problems) / per_step)
+    suited = {
         "prompts_per_step": per_step,
         "prompts_per_update": per_update,
-        "lr": float(f"{lr:.6g}") if config.lr is None else config.lr,
-        "max_new_tokens": config.max_new_tokens or (4096 if on_cuda else 512),
-        "steps": config.steps or (math.ceil(config.epochs * epoch) if config.epochs else default_steps),
-        "epochs": None,
+        "lr": 1e-6 * max(1, per_update / 32),
+        "max_new_tokens": 4096 if on_cuda else 512,
+        "steps": max(epoch, min(30, 10 * epoch)),  # one epoch of a small file would end within the warm-up
     }
-    return config.model_copy(update=worked_out)
+    if is_labelling:
+        longest = max(len((problem.answer or "").encode(errors="replace")) for problem in problems)
+        steps = max(epoch, min(LABELLING_STEPS, 10 * epoch))
+        suited |= {"lr": LABELLING_LR, "max_new_tokens": longest + 16, "steps": steps}  # a token is at least a byte
+        suited["eval_every"] = math.ceil((config.steps or steps) / 4)
+    return suited
 
 
-def as_recipe(config: TrainConfig) -> dict[str, Any]:
+def as_recipe(config: RunConfig) -> dict[str, Any]:
     """Plain values for config.yaml, with paths that hold from any directory."""
-    plain = config.model_dump(exclude={"data", "eval_data", "reward", "method", "epochs", "overwrite"})
-    return plain | recipe_names(config)
+    named = recipe_names(config)
+    return config.model_dump(exclude={*named, "method", "epochs", "overwrite", "accept_changed_reward"}) | named
 
 
-def check_same_run(saved: dict[str, Any], config: TrainConfig) -> None:
+def check_same_run(saved: RunConfig, config: RunConfig) -> None:
     free = FREE | {name for name, field in type(config).model_fields.items() if MAY_CHANGE in field.metadata}
+    before = as_recipe(saved)
     changes = [
-        f"{flag(name)} was {saved[name]} and is now {value}"
+        f"{flag(name)} was {before[name]} and is now {value}"
         for name, value in as_recipe(config).items()
-        if name in saved and name not in free and value != saved[name]
+        if name not in free and value != before[name]
     ]
     if changes:
         raise UserError(f"{config.output} holds a run with other settings: {'; '.join(changes)}. {START_AFRESH}")

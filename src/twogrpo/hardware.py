@@ -1,6 +1,7 @@
 """The device, its precision and its memory."""
 
 import ctypes
+import gc
 import platform
 
 import psutil
@@ -60,3 +61,11 @@ def release_memory(device: torch.device) -> None:
         glibc = ctypes.CDLL(None)  # keep it in the process: faulting large tensors in again and again is slow
         glibc.mallopt(_M_MMAP_MAX, 0)
         glibc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def give_back_memory(device: torch.device) -> None:
+    """To the system, once a model is no longer in use."""
+    gc.collect()
+    release_memory(device)
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

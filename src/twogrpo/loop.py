@@ -1,73 +1,73 @@
 """A training run from start to end: the steps, with evaluation, checkpoints and the export around them."""
 
+import logging
 import time
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from twogrpo import defaults
-from twogrpo.config import EvalConfig, TrainConfig
+from twogrpo import defaults, resume
+from twogrpo.config import RunConfig, TrainConfig
 from twogrpo.errors import UserError
-from twogrpo.hardware import choose_device, choose_dtype, dtype_name
-from twogrpo.model import Lora, adapter_config, load_policy
-from twogrpo.recipe import read_recipe
+from twogrpo.hardware import choose_device, choose_dtype, dtype_name, give_back_memory
+from twogrpo.interrupts import Interrupts
+from twogrpo.model import Chat, Lora, adapter_config, load_policy
+from twogrpo.pair_trainer import PairTrainer
+from twogrpo.problems.prompts import MATH_INSTRUCTION
+from twogrpo.report import write_report
+from twogrpo.report.page import check_replaceable
+from twogrpo.report.trackers import Trackers
+from twogrpo.result import Result
 from twogrpo.rewards import Grader
 from twogrpo.rollouts import load_chat
 from twogrpo.runs import checkpoints
+from twogrpo.runs.card import model_card
 from twogrpo.runs.display import Display
 from twogrpo.runs.export import save_model
 from twogrpo.runs.folder import RunFolder
-from twogrpo.sources import fingerprint
-from twogrpo.studies.evaluate import evaluate
+from twogrpo.stepping import Stepper
 from twogrpo.trainer import Trainer
-from twogrpo.types import Problem
+
+log = logging.getLogger("twogrpo")
 
 SECONDS_BETWEEN_CHECKPOINTS = 600
+SECONDS_BETWEEN_REPORTS = 60
 
 
 @dataclass(frozen=True)
-class Result:
-    output: Path  # the run folder
-    model: Path
-    metrics: list[dict[str, Any]]
-    evaluations: list[dict[str, Any]]
+class Job:
+    config: RunConfig
+    data: Sequence[Any]  # problems, or pairs
+    fingerprint: str
+    held_out: Mapping[str, Sequence[Any]]
+    grader: Grader | None  # pairs need none
+    callback: Callable[[dict[str, Any]], object] | None
+
+    @property
+    def asks_for_box(self) -> bool:
+        return getattr(self.data[0], "instruction", "") == MATH_INSTRUCTION
 
 
-def run_training(
-    config: TrainConfig,
-    grader: Grader,
-    problems: Sequence[Problem],
-    held_out: dict[str, list[Problem]],
-    folder: RunFolder,
-) -> Result:
-    run = _Run(config, grader, problems, held_out, folder)
-    trainer = run.trainer
-    with Display() as display:
-        display.start(run.config, str(trainer.policy.device), len(problems), trainer.steps_done)
-        trainer.sampler.on_progress = display.sampling
-        try:
-            run.evaluate_if_due(display)
-            while trainer.steps_done < trainer.steps:
-                metrics, groups = trainer.step()
-                folder.log_step(metrics, groups)
-                trainer.between_steps = True
-                display.step(metrics)
-                run.evaluate_if_due(display)
-                if trainer.steps_done < trainer.steps and run.checkpoint_is_due():
-                    run.save()
-        except BaseException:
-            if trainer.between_steps:  # as after an interrupt or a failed reward
-                run.save()
-            raise
+def run_training(job: Job, folder: RunFolder) -> Result:
+    device = choose_device(job.config.device)
     try:
-        run.save()
+        config = _Run(job, folder).train()
+    except (KeyboardInterrupt, UserError) as error:
+        cause: BaseException | None = error
+        while cause:  # a notebook keeps the last error, whose frames would keep the model
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
     finally:
-        run.export()  # it may fit on a disk where the checkpoint did not
-    return Result(folder.path, folder.path / "model", folder.metrics(), folder.evaluations())
+        give_back_memory(device)
+    best = checkpoints.best_step(folder.evaluations(), checkpoints.by_step(folder.path))
+    return Result(
+        folder.path, folder.path / "model", folder.metrics(), folder.evaluations(), best, config, job.asks_for_box
+    )
 
 
-def _with_rank_of_adapter(config: TrainConfig) -> TrainConfig:
+def _with_rank_of_adapter(config: RunConfig) -> RunConfig:
     """A model that is an adapter trains on as that adapter."""
     adapter = adapter_config(config.model)
     if adapter is None:
@@ -77,95 +77,161 @@ def _with_rank_of_adapter(config: TrainConfig) -> TrainConfig:
     return config.model_copy(update={"lora_rank": adapter.r, "lora_alpha": float(adapter.lora_alpha)})
 
 
+def _load_chat(job: Job) -> Chat:
+    if isinstance(job.config, TrainConfig):
+        return load_chat(job.config, job.data, *job.held_out.values())
+    return Chat.load(job.config.model, job.config)
+
+
+def _make_trainer(job: Job, config: RunConfig, chat: Chat) -> Stepper:
+    lora = Lora(config.lora_rank, config.lora_alpha, config.seed) if config.lora_rank else None
+    device = choose_device(config.device)
+    policy = load_policy(
+        config.model, device, choose_dtype(config.dtype, device), lora=lora, trusted=config.trust_remote_code
+    )
+    if isinstance(config, TrainConfig):
+        assert job.grader
+        return Trainer(config, policy, chat, job.grader, job.data)
+    return PairTrainer(config, policy, chat, job.data)
+
+
 class _Run:
     """A trainer tied to its folder: fresh, or as the folder's newest checkpoint left it."""
 
-    def __init__(
-        self,
-        config: TrainConfig,
-        grader: Grader,
-        problems: Sequence[Problem],
-        held_out: dict[str, list[Problem]],
-        folder: RunFolder,
-    ) -> None:
-        self.folder, self.held_out, self.data = folder, held_out, fingerprint(problems)
-        checkpoint = None if config.overwrite else checkpoints.newest(folder.path)
-        if not checkpoint and not config.overwrite and (folder.path / "model").exists():
-            raise UserError(
-                f"{folder.path} holds a trained model, but no checkpoint to continue from. {defaults.START_AFRESH}"
-            )
-        config = _with_rank_of_adapter(config)
-        saved = read_recipe(folder.path / "config.yaml") if checkpoint else None
-        device = choose_device(config.device)
-        config = defaults.resolve(config, len(problems), device.type == "cuda", saved)
-        dtype = choose_dtype(config.dtype, device)
-        self.config = config = config.model_copy(update={"dtype": dtype_name(dtype)})
-        if checkpoint and saved:
+    def __init__(self, job: Job, folder: RunFolder) -> None:
+        self.job, self.folder, self.interrupts = job, folder, Interrupts()
+        checkpoint = None if job.config.overwrite else resume.find_checkpoint(folder.path)
+        state = checkpoints.read_state(checkpoint) if checkpoint else None
+        saved = defaults.saved_config(folder.path) if checkpoint else None
+        config, device = _with_rank_of_adapter(job.config), choose_device(job.config.device)
+        chat = _load_chat(job)
+        config = defaults.resolve(config, job.data, device.type == "cuda", saved, chat.thinks)
+        self.config = config = config.model_copy(update={"dtype": dtype_name(choose_dtype(config.dtype, device))})
+        if state and saved:
             defaults.check_same_run(saved, config)
-            self._check_resume(checkpoints.read_state(checkpoint))
+            resume.check_inputs(config, folder.path, state, job.fingerprint)
 
-        lora = Lora(config.lora_rank, config.lora_alpha, config.seed) if config.lora_rank else None
-        chat = load_chat(config, problems, *held_out.values())
-        self.trainer = trainer = Trainer(
-            config,
-            load_policy(config.model, device, dtype, lora=lora, trusted=config.trust_remote_code),
-            chat,
-            grader,
-            problems,
-        )
-        if checkpoint:
-            state = checkpoints.read_state(checkpoint)
+        self.trainer = trainer = _make_trainer(job, config, chat)
+        self.hashes = resume.hash_model(trainer.policy, trainer.chat) | resume.hash_columns(config, job.data)
+        if checkpoint and state:
+            resume.check_unchanged(folder.path, state, self.hashes)
             checkpoints.load(checkpoint, trainer.policy, trainer.learner.optimizer)
             trainer.steps_done, trainer.stream.position = state.step, state.position
             trainer.stream.left_out, trainer.learner.loss_scale = set(state.left_out), state.loss_scale
             folder.rewind(state.step)
         else:
             folder.clear()  # only now, when the new run is known to start
-        self._write_config()
+        self.hashes |= resume.hash_rewards(config)
+        folder.write_config(self._recipe())
         self.saved_step, self.saved_at = trainer.steps_done, time.monotonic()
+        self.reported_at = self.saved_at
+        self.state: checkpoints.State | None = self._state()  # None while the weights hold a part of a step
+        trainer.learner.before_step = self._weights_change
 
-    def _check_resume(self, state: checkpoints.State) -> None:
-        advice = defaults.START_AFRESH
-        if state.data != self.data:
-            raise UserError(f"{self.folder.path} holds a run on other data: its prompts or answers differ. {advice}")
-        if state.step > (self.config.steps or 0):
-            raise UserError(f"{self.folder.path} is already at step {state.step}. Raise --steps to extend it. {advice}")
+    def _recipe(self) -> dict[str, Any]:
+        return defaults.as_recipe(self.trainer.resolved_config())
 
-    def _write_config(self) -> None:
-        self.folder.write_config(defaults.as_recipe(self.trainer.resolved_config()))
+    def _state(self) -> checkpoints.State:
+        trainer, stream = self.trainer, self.trainer.stream
+        progress = trainer.steps_done, stream.position, sorted(stream.left_out), trainer.learner.loss_scale
+        return checkpoints.State(*progress, self.job.fingerprint, self.hashes, self.job.asks_for_box)
 
-    def evaluate_if_due(self, display: Display) -> None:
+    def _weights_change(self) -> None:
+        self.interrupts.hold()
+        self.state = None
+
+    def train(self) -> RunConfig:
+        trainer, folder = self.trainer, self.folder
+        trackers = Trackers(self.config.log_to, folder.path, self._recipe(), trainer.steps_done + 1)
+        with self.interrupts, trackers:
+            try:
+                with Display() as display:
+                    display.start(
+                        self.config, trainer.chat, str(trainer.policy.device), len(self.job.data), trainer.steps_done
+                    )
+                    trainer.on_progress = display.sampling
+                    self._evaluate_if_due(display, trackers)
+                    while trainer.steps_done < trainer.steps:
+                        self._step(display, trackers)
+            except BaseException:  # as after an interrupt or a failed reward
+                self._save_what_is_whole()
+                raise
+            self.interrupts.hold()
+            try:
+                self._save()
+            finally:
+                self._export()  # it may fit on a disk where the checkpoint did not
+            self._report()
+            self.interrupts.release()
+        return self.config
+
+    def _step(self, display: Display, trackers: Trackers) -> None:
+        metrics, groups = self.trainer.step()
+        self.interrupts.hold()
+        self.folder.log_step(metrics, groups)
+        self.state = self._state()
+        trackers.step(metrics)
+        display.step(metrics)
+        self.interrupts.release()
+        if self.job.callback:
+            self.job.callback(dict(metrics))
+        self._evaluate_if_due(display, trackers)
+        if self.trainer.steps_done < self.trainer.steps and self._checkpoint_is_due():
+            self.interrupts.hold()
+            self._save()
+            if time.monotonic() - self.reported_at > SECONDS_BETWEEN_REPORTS:
+                self._report()
+            self.interrupts.release()
+
+    def _evaluate_if_due(self, display: Display, trackers: Trackers) -> None:
         config, step = self.config, self.trainer.steps_done
         if step not in (0, config.steps) and not (config.eval_every and step % config.eval_every == 0):
             return
         done = {line["data"] for line in self.folder.evaluations() if line["step"] == step}
-        for name, problems in self.held_out.items():
+        for name, data in self.job.held_out.items():
             if name not in done:
                 display.evaluating(name)
-                settings = EvalConfig(model=config.model, data=[name], samples=config.eval_samples, seed=config.seed)
-                scores, groups = evaluate(self.trainer.sampler, problems, settings)
+                scores, groups = self.trainer.evaluate(name, data)
                 line = {"step": step, "data": name, **scores}
                 self.folder.log_evaluation(line, groups)
+                trackers.evaluation(line)
                 display.evaluated(line)
 
-    def checkpoint_is_due(self) -> bool:
-        if self.config.save_every:
-            return self.trainer.steps_done % self.config.save_every == 0
-        return time.monotonic() - self.saved_at > SECONDS_BETWEEN_CHECKPOINTS
+    def _checkpoint_is_due(self) -> bool:
+        step, every = self.trainer.steps_done, self.config.save_every
+        if checkpoints.best_step(self.folder.evaluations(), [*checkpoints.by_step(self.folder.path), step]) == step:
+            return True
+        return step % every == 0 if every else time.monotonic() - self.saved_at > SECONDS_BETWEEN_CHECKPOINTS
 
-    def save(self) -> None:
-        trainer, stream = self.trainer, self.trainer.stream
-        if trainer.steps_done == self.saved_step:
-            return
-        state = checkpoints.State(
-            trainer.steps_done, stream.position, sorted(stream.left_out), trainer.learner.loss_scale, self.data
-        )
-        self._write_config()
-        checkpoints.save(self.folder, state, trainer.policy, trainer.learner.optimizer)
-        self.saved_step, self.saved_at = trainer.steps_done, time.monotonic()
+    def _save(self) -> None:
+        if self.state and self.state.step != self.saved_step:
+            self.folder.write_config(self._recipe())
+            checkpoints.save(self.folder, self.state, self.trainer.policy, self.trainer.learner.optimizer)
+            self.saved_step, self.saved_at = self.state.step, time.monotonic()
+        checkpoints.prune(self.folder, self.config.keep_checkpoints)
 
-    def export(self) -> None:
-        policy = self.trainer.policy
+    def _save_what_is_whole(self) -> None:
+        self.interrupts.hold()
+        try:
+            self._save()
+            if self.saved_step:
+                self._report()
+        except UserError as error:  # the first error is the one to raise
+            log.warning("%s", error)
+        if self.saved_step:
+            log.warning("The run is saved at step %d.", self.saved_step)
+
+    def _report(self) -> None:
+        try:
+            check_replaceable(self.folder.path / "report.html")
+            with self.folder.replacing("report.html") as path:
+                write_report([self.folder.path], path)
+        except UserError as error:  # no reason to stop training
+            log.warning("There is no new report. %s", error)
+        self.reported_at = time.monotonic()
+
+    def _export(self) -> None:
+        policy, card = self.trainer.policy, model_card(self.folder.path, self._state())
         with self.folder.replacing("model") as path, policy.using(policy.masters):  # 16 bits would lose small updates
             # A frozen vision tower is in the compute precision, in which transformers would then load everything.
-            save_model(policy.adapter or policy.model.float(), self.trainer.sampler.chat, path)
+            save_model(policy.adapter or policy.model.float(), self.trainer.chat, card, path)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from twogrpo.config import TrainConfig
+from twogrpo.config import RunConfig, TrainConfig
 from twogrpo.config.data import as_sources
 from twogrpo.problems import BUILT_IN_NAMES, parse_address
 
@@ -22,24 +22,25 @@ def source_names(sources: Sequence[Any]) -> list[str]:
     return names
 
 
-def default_output(config: TrainConfig) -> Path:
+def default_output(config: RunConfig) -> Path:
     stems = [Path(parse_address(s).name).stem if isinstance(s, str) else "data" for s in as_sources(config.data)]
     data = "+".join(stems[:4])
     return Path("runs", f"{Path(config.model).name}-{data}")
 
 
-def recipe_names(config: TrainConfig) -> dict[str, Any]:
+def recipe_names(config: RunConfig) -> dict[str, Any]:
     """The settings that name files, data or functions, as text that holds from any directory."""
     data = [_absolute_source(source) for source in as_sources(config.data)]
-    return {
+    names = {
         "model": _absolute(config.model),
         "data": data if len(data) > 1 else data[0],
         "data_dir": config.data_dir and _absolute(config.data_dir),
         "output": str(Path(config.output or default_output(config)).resolve()),
         "eval_data": [_absolute_source(source) for source in config.eval_data],
-        "reward": [_reward_name(reward) for reward in config.reward],
-        "data_rewards": [_reward_name(reward) for reward in config.data_rewards],
     }
+    if isinstance(config, TrainConfig):
+        names |= {key: list(map(_reward_name, getattr(config, key))) for key in ("reward", "data_rewards")}
+    return names
 
 
 def _absolute(name: str) -> str:

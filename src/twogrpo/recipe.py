@@ -26,6 +26,12 @@ TRL_NAMES = {
     "output_dir": "output",
     "epsilon": "clip_low",
     "epsilon_high": "clip_high",
+    "scale_rewards": "divide_by_std",
+    "chat_template_kwargs": "template_options",
+    "report_to": "log_to",
+    "save_total_limit": "keep_checkpoints",
+    "use_vllm": "engine",
+    "max_length": "max_tokens",
     "loss_type": "averaging",
     "reward_funcs": "reward",
     "train_dataset": "data",
@@ -89,12 +95,21 @@ def read_recipe(recipe: str | Path) -> dict[str, Any]:
     return {str(name).replace("-", "_"): value for name, value in settings.items()}
 
 
-def train_config(recipe: str | Path | dict[str, Any] | None, overrides: Mapping[str, Any]) -> TrainConfig:
+def over_recipe(recipe: str | Path | dict[str, Any] | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
     given = recipe if isinstance(recipe, dict) else read_recipe(recipe) if recipe else {}
     base, overrides = _expand(given), _expand(overrides)
     if overrides.get("steps") or overrides.get("epochs"):
         base |= {"steps": None, "epochs": None}
-    return build(TrainConfig, base | overrides)
+    return base | overrides
+
+
+def train_config(recipe: str | Path | dict[str, Any] | None, overrides: Mapping[str, Any]) -> TrainConfig:
+    config = build(TrainConfig, over_recipe(recipe, overrides))
+    if config.objective == "dpo" and config.group_size != 2:
+        raise UserError("--objective dpo weighs pairs, so it needs --group-size 2.")
+    if config.objective == "dpo" and config.kl:
+        raise UserError("--objective dpo has the reference in its weights. Use --dpo-beta in place of --kl.")
+    return config
 
 
 def _expand(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -80,12 +80,8 @@ class GroupSampler:
         return groups, self.grader.grade(finished_groups(), step=step, max_steps=steps)
 
 
-def rewards_of(group: Group) -> list[float | None]:
-    return [rollout.reward for rollout in group.rollouts]
-
-
 def resample(
-    stream: PromptStream, sample: Callable[[list[Draw]], list[Group]], wanted: int, cap: int
+    stream: PromptStream, sample: Callable[[list[Draw]], list[Group]], wanted: int, cap: int, margin: float = 0.0
 ) -> tuple[list[Group], list[Group]]:
     """The first `wanted` groups that disagree, from at most `cap` draws, and all groups that were sampled.
 
@@ -99,7 +95,7 @@ def resample(
         groups = sample(draws)
         sampled += groups
         for draw, group in zip(draws, groups, strict=True):
-            if not is_tied(rewards_of(group)):
+            if not is_tied(group.rewards, margin):
                 accepted.append(group)
             if len(accepted) == wanted:
                 stream.position = draw.key[-1] + 1  # the surplus prompts come again in the next step

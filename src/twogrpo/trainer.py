@@ -1,49 +1,37 @@
-"""One step of GRPO: sample, grade, learn."""
+"""GRPO's part of a step: sample, grade, and choose the groups to learn from."""
 
-import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import fields, replace
 from statistics import fmean
-from typing import Any
 
-from twogrpo.budget import plan_budget
-from twogrpo.config import TrainConfig
-from twogrpo.learning import Learner, Objective, is_tied
+from twogrpo.config import EvalConfig, TrainConfig
+from twogrpo.learning import Objective, is_tied
 from twogrpo.model import Chat, Policy
 from twogrpo.prompt_stream import Draw, PromptStream
-from twogrpo.rewards import Grader
-from twogrpo.rollouts import GroupSampler, resample, rewards_of
+from twogrpo.rewards import Grader, literal_answer
+from twogrpo.rollouts import GroupSampler, resample
 from twogrpo.sampling import Sampling
 from twogrpo.sources import data_weights
-from twogrpo.types import FULL_REWARD, Group, Problem
+from twogrpo.stepping import Metrics, Stepper
+from twogrpo.studies.evaluate import evaluate
+from twogrpo.types import FULL_REWARD, Group, Problem, Rollout
 
 
-class Trainer:
-    """`config` has been through `defaults.resolve`."""
-
+class Trainer(Stepper):
     def __init__(
         self, config: TrainConfig, policy: Policy, chat: Chat, grader: Grader, problems: Sequence[Problem]
     ) -> None:
-        assert config.max_new_tokens and config.steps and config.lr is not None
-        assert config.prompts_per_step and config.prompts_per_update
-        self.config, self.policy, self.steps, self.lr = config, policy, config.steps, config.lr
-        self.per_step, self.per_update = config.prompts_per_step, config.prompts_per_update
-        self.budget = plan_budget(policy, config, reference=bool(config.kl))
-        objective = Objective(
-            config.clip_low, config.clip_high, config.kl, config.temperature, config.averaging, config.max_new_tokens
-        )
-        self.learner = Learner(
-            policy, objective, self.budget, weight_decay=config.weight_decay, max_grad_norm=config.max_grad_norm
-        )
-        self.sampler = GroupSampler(policy, chat, grader, self.budget, config)
+        assert config.max_new_tokens and config.prompts_per_update
+        beta = config.dpo_beta if config.objective == "dpo" else None
+        objective = Objective(**config.model_dump(include={field.name for field in fields(Objective)}), beta=beta)
+        super().__init__(config, policy, chat, objective, config.prompts_per_update)
+        self.config, self.sampler = config, GroupSampler(policy, chat, grader, self.budget, config)
+        self.sampler.on_progress = lambda done, total: self.on_progress(done, total)
         self.stream = PromptStream(problems, self.sampler.encode, config.seed, data_weights(config))
-        self.steps_done = 0
-        self.between_steps = True  # false while the weights may hold a part of a step
 
-    def step(self) -> tuple[dict[str, Any], list[Group]]:
-        """Returns the step's metrics, and all the groups that it sampled."""
-        config, number, position = self.config, self.steps_done + 1, self.stream.position
+    def _collect(self) -> tuple[list[Group], list[Group], Metrics]:
+        config, sampled, answered = self.config, [], []
         sampling = Sampling(temperature=config.temperature)
         grader_metrics: dict[str, list[float]] = defaultdict(list)
 
@@ -51,41 +39,54 @@ class Trainer:
             groups, metrics = self.sampler.sample(draws, config.group_size, sampling, self.steps_done, self.steps)
             for name, value in metrics.items():
                 grader_metrics[name].append(value)
-            return groups
+            guided = [self._with_answer(group) for group in groups]
+            sampled.extend(groups)
+            answered.extend(guided)
+            return [own or group for own, group in zip(guided, groups, strict=True)]
 
-        start = time.perf_counter()
-        try:
-            if config.resample:
-                batch, sampled = resample(self.stream, sample, self.per_step, config.resample_cap * self.per_step)
-            else:
-                batch = sampled = sample(self.stream.take(self.per_step))
-        except BaseException:
-            self.stream.position = position  # the step never began
-            raise
-        sampled_at = time.perf_counter()
+        if config.resample:
+            cap = config.resample_cap * self.per_step
+            batch, _ = resample(self.stream, sample, self.per_step, cap, config.tie_margin)
+        else:
+            batch = sample(self.stream.take(self.per_step))
 
-        self.between_steps = False
-        lr = self.lr * min(1.0, number / max(1, config.warmup_steps))
-        learned = self.learner.learn(batch, self.per_update, lr)
-        self.steps_done = number
-        end = time.perf_counter()
-
-        metrics = {"step": number, **_describe(sampled), **learned, "lr": lr, "left_out": len(self.stream.left_out)}
-        timing = {"sample_seconds": sampled_at - start, "learn_seconds": end - sampled_at, "seconds": end - start}
-        metrics |= timing
+        metrics = _describe(sampled, config.tie_margin)
+        if any(answered):
+            metrics["answered_share"] = fmean(map(bool, answered))
+        for source in sorted({group.problem.data_set for group in sampled} - {""}):
+            own = _describe([group for group in sampled if group.problem.data_set == source], config.tie_margin)
+            metrics |= {f"source/{source}/{name}": own[name] for name in ("reward", "rollouts", "tied_share")}
         for name, rounds in grader_metrics.items():  # the grader's counts are ints, and its means floats
             metrics.setdefault(name, sum(rounds) if isinstance(rounds[0], int) else fmean(rounds))
-        return metrics, sampled
+        return batch, sampled, metrics
 
-    def resolved_config(self) -> TrainConfig:
-        """With the sizes in use now, which running out of memory may have lowered."""
-        return self.config.model_copy(update=asdict(self.budget))
+    def _with_answer(self, group: Group) -> Group | None:
+        """Where all rollouts miss a literal answer by as much, that answer takes the last one's place, and wins."""
+        answer = literal_answer(group.problem, self.config.reward) if self.config.learn_from_answers else None
+        scores = [rollout.scores.get("exact", rollout.scores.get("json")) for rollout in group.rollouts]
+        if answer is None or None in scores or not is_tied(scores) or (scores[0] or 0) >= FULL_REWARD:
+            return None
+        tokens = self.chat.encode_answer(answer)
+        # After an open <think> the answer alone would earn nothing, and would teach the model not to close it.
+        if self.chat.open_thought(group.prompt_tokens) or len(group.prompt_tokens) + len(tokens) > self.policy.context:
+            return None
+        if any("<think>" in rollout.text for rollout in group.rollouts):  # nor may it teach not to think
+            return None
+        best = max(reward or 0 for reward in group.rewards) + 1 + self.config.tie_margin
+        return replace(group, rollouts=[*group.rollouts[:-1], Rollout(tokens, [], "stop", answer, best)])
+
+    def evaluate(self, name: str, data: Sequence[Problem]) -> tuple[Metrics, list[Group]]:
+        config = self.config
+        settings = EvalConfig(
+            model=config.model, data=[name], reward=config.reward, samples=config.eval_samples, seed=config.seed
+        )
+        return evaluate(self.sampler, data, settings)
 
 
-def _describe(groups: list[Group]) -> dict[str, float | None]:
+def _describe(groups: list[Group], margin: float) -> Metrics:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     rewards = [rollout.reward for rollout in rollouts if rollout.reward is not None]
-    tied = [rewards_of(group) for group in groups if is_tied(rewards_of(group))]
+    tied = [group.rewards for group in groups if is_tied(group.rewards, margin)]
     tied_at = [group[0] for group in tied if group[0] is not None and None not in group]
     return {
         "reward": fmean(rewards) if rewards else None,

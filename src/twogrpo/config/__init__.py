@@ -7,16 +7,18 @@ from twogrpo.config.data import DataConfig
 from twogrpo.config.report import ReportConfig
 from twogrpo.config.rewards import GradeConfig
 from twogrpo.config.sampling import EvalConfig
-from twogrpo.config.training import ExportConfig, TrainConfig
+from twogrpo.config.training import DpoConfig, ExportConfig, RunConfig, TrainConfig
 
 __all__ = [
     "AnalyzeConfig",
     "CompareConfig",
     "DataConfig",
+    "DpoConfig",
     "EvalConfig",
     "ExportConfig",
     "GradeConfig",
     "ReportConfig",
+    "RunConfig",
     "Settings",
     "TrainConfig",
 ]

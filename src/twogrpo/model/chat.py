@@ -1,7 +1,6 @@
 """Between text and tokens: the chat template, the one BOS, and the tokens that end a completion."""
 
 import re
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from twogrpo.config.base import ModelOptions
 from twogrpo.errors import UserError
 from twogrpo.model.images import VISION_MODELS, ImageProcessor
 from twogrpo.model.load import adapter_config, loading, vision_config
+from twogrpo.model.packing import shared_lengths
 from twogrpo.types import IMAGE_MARK, MAX_PIXELS, Messages, Problem
 
 OUR_VARIABLES = {"messages", "add_generation_prompt", "continue_final_message", "tokenize"}
@@ -59,7 +59,13 @@ class Chat:
                 raise ValueError("it has no tokenizer files.")
             config = vision_config(base, options.trust_remote_code)
             images = ImageProcessor(base, config, max_pixels) if config else None
-        return cls(tokenizer, options.chat_template is not False, images, options.template_options)
+        return cls(tokenizer, options.chat_template, images, options.template_options)
+
+    @property
+    def thinks(self) -> bool:
+        """Whether replies may begin with a long thought."""
+        has_thoughts = self.use_template and "</think>" in str(self.tokenizer.chat_template)
+        return has_thoughts and self.variables.get("enable_thinking") is not False
 
     def save(self, folder: Path) -> None:
         if self.images:
@@ -103,7 +109,7 @@ class Chat:
             start = self._apply_template(prompt, add_generation_prompt=True)
             texts = [start, *(self._apply_template(prompt + side) for side in sides)]
         encoded = [self._with_bos(self._encode(text)) for text in texts]
-        shared = len(commonprefix(encoded))  # a token may span the prompt's end
+        shared = min(shared_lengths(encoded)[1:])  # a token may span the prompt's end
         return encoded[0][:shared], [tokens[shared:] for tokens in encoded[1:]]
 
     def encode_answer(self, text: str) -> list[int]:

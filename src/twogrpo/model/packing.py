@@ -18,7 +18,7 @@ from twogrpo.types import AttentionSpec
 _GROUPED_HEADS: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
 
 
-def _shared_lengths(sequences: Sequence[list[int]]) -> list[int]:
+def shared_lengths(sequences: Sequence[list[int]]) -> list[int]:
     """How many leading tokens each sequence has in common with the one before it."""
     return [0] + [
         next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
@@ -29,7 +29,7 @@ def _shared_lengths(sequences: Sequence[list[int]]) -> list[int]:
 def split_into_packs(sequences: Sequence[list[int]], tokens: int) -> Iterator[list[int]]:
     """Indices for packs of about `tokens` tokens, sorted so that sequences with a common prefix are neighbours."""
     order = sorted(range(len(sequences)), key=sequences.__getitem__)
-    shared = _shared_lengths([sequences[index] for index in order])
+    shared = shared_lengths([sequences[index] for index in order])
     start = 0
     while start < len(order):
         end, size = start + 1, len(sequences[order[start]])
@@ -52,7 +52,7 @@ class Pack:
         self.query_lengths: list[int] = []
         tokens: list[int] = []
         positions, features, key_rows, rows = [], [], [], np.arange(0)
-        for sequence, shared in zip(sequences, _shared_lengths(sequences), strict=True):
+        for sequence, shared in zip(sequences, shared_lengths(sequences), strict=True):
             added = len(sequence) - shared
             rows = np.concatenate([rows[:shared], len(tokens) + np.arange(added)])
             self.rows.append(rows)

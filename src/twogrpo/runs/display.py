@@ -1,6 +1,7 @@
-"""Progress on standard error: a line for each step, under a live bar where there is a terminal or a notebook."""
+"""Progress on standard error: a line for each step, under a live bar where there is a terminal."""
 
 import logging
+import sys
 from collections.abc import Sequence
 from datetime import timedelta
 from statistics import fmean
@@ -9,18 +10,20 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from twogrpo.config import TrainConfig
-from twogrpo.runs.summary import printable, score
+from twogrpo.config import RunConfig, TrainConfig
+from twogrpo.model import Chat
+from twogrpo.runs.summary import method_name, printable, score
 
 log = logging.getLogger("twogrpo")
 
 IDLE_STEPS = 5  # all tied, before the run says so
+CUT_OFF_STEPS = 5
 LARGE_GAP = 0.2  # 16-bit rounding gives about a tenth of this
 
 
 class Display:
     def __init__(self) -> None:
-        self.console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self.console = Console(stderr=True, force_jupyter=False, markup=False, highlight=False, emoji=False)
         self.bars = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=24),
@@ -29,12 +32,12 @@ class Display:
             transient=True,
             refresh_per_second=2,
             redirect_stdout=False,
-            disable=not (self.console.is_terminal or self.console.is_jupyter),
+            disable=not sys.stderr.isatty(),  # a notebook gets the lines alone, which needs no widgets
         )
         self.run = self.bars.add_task("run", note="", visible=False)
         self.phase = self.bars.add_task("sampling", note="", total=None)
         self.activity = "sampling"
-        self.steps = 0
+        self.steps, self.thinks, self.warned_of_limit = 0, False, False
         self.recent: list[dict[str, Any]] = []
 
     def __enter__(self) -> Self:
@@ -47,15 +50,20 @@ class Display:
     def _print(self, text: str) -> None:
         self.console.print(printable(text), soft_wrap=True)
 
-    def start(self, config: TrainConfig, device: str, problems: int, steps_done: int) -> None:
-        self.steps = config.steps or 0
-        method = f"{config.group_size}-GRPO{'+RS' * config.resample}"
+    def start(self, config: RunConfig, chat: Chat, device: str, rows: int, steps_done: int) -> None:
+        self.steps, self.thinks = (
+            config.steps or 0,
+            chat.thinks and "enable_thinking" in str(chat.tokenizer.chat_template),
+        )
+        method, data, batch = "DPO", "pairs", "pairs"
+        if isinstance(config, TrainConfig):
+            method, data = method_name(config), "problems"
+            batch = f"prompts, {config.prompts_per_update} in an update; up to {config.max_new_tokens} new tokens"
         adapter = f", LoRA rank {config.lora_rank}" if config.lora_rank else ""
-        self._print(f"{method} on {config.model}{adapter} ({device}, {config.dtype}), {problems:,} problems")
+        self._print(f"{method} on {config.model}{adapter} ({device}, {config.dtype}), {rows:,} {data}")
         self._print(
-            f"{self.steps} step{'s' * (self.steps > 1)} of {config.prompts_per_step} prompts, "
-            f"{config.prompts_per_update} in an update; "
-            f"up to {config.max_new_tokens} new tokens; lr {config.lr:g} after {config.warmup_steps} warm-up steps"
+            f"{self.steps} step{'s' * (self.steps > 1)} of {config.prompts_per_step} {batch}; "
+            f"lr {config.lr:g} after {config.warmup_steps} warm-up steps"
         )
         self._print(
             f"{'Continuing from step ' + str(steps_done) + ' in' if steps_done else 'Writing to'} {config.output}"
@@ -82,18 +90,43 @@ class Display:
 
     def step(self, metrics: dict[str, Any]) -> None:
         self.recent = [*self.recent[-19:], metrics]
-        step, tokens = metrics["step"], metrics["completion_tokens"]
+        step, is_sampled = metrics["step"], "rollouts" in metrics
         left = timedelta(seconds=round((self.steps - step) * fmean(m["seconds"] for m in self.recent[-5:])))
-        reward = "none" if metrics["reward"] is None else f"{metrics['reward']:.3f}"
-        self._print(
-            f"step {step:>{len(str(self.steps))}}/{self.steps}  reward {reward}  tied {metrics['tied_share']:4.0%} "
-            f"(right {metrics['all_right_share']:3.0%}, wrong {metrics['all_wrong_share']:3.0%})  "
-            f"{tokens / metrics['sample_seconds']:,.0f} tok/s  {metrics['seconds']:.1f} s  {left} left"
-        )
-        self.bars.update(self.run, completed=step, note=f"{step}/{self.steps}  reward {reward}  {left} left")
+        if is_sampled:
+            lead = f"reward {_number(metrics['reward'])}"
+            rest = (
+                f"tied {metrics['tied_share']:4.0%} (right {metrics['all_right_share']:3.0%}, "
+                f"wrong {metrics['all_wrong_share']:3.0%})  "
+                f"{metrics['completion_tokens'] / metrics['sample_seconds']:,.0f} tok/s"
+            )
+        else:
+            lead = f"loss {_number(metrics['loss'])}"
+            rest = (
+                f"margin {_number(metrics['margin'])}  accuracy {_number(metrics['accuracy'], '4.0%')}  "
+                f"{metrics['learned_tokens'] / metrics['seconds']:,.0f} tok/s"
+            )
+        count = f"{step:>{len(str(self.steps))}}/{self.steps}"
+        self._print(f"step {count}  {lead}  {rest}  {metrics['seconds']:.1f} s  {left} left")
+        self.bars.update(self.run, completed=step, note=f"{count}  {lead}  {left} left")
         self._begin("sampling")
+        if is_sampled:
+            self._advise(step, metrics)
 
-        idle = next((age for age, m in enumerate(reversed(self.recent)) if m["tied_share"] < 1), len(self.recent))
+    def _advise(self, step: int, metrics: dict[str, Any]) -> None:
+        # Models soon learn to be brief, so a bare majority must last before it is worth a word.
+        cut = [m["cut_off_share"] for m in self.recent[-CUT_OFF_STEPS:]]
+        lasts = len(cut) == CUT_OFF_STEPS or step == self.steps
+        if not self.warned_of_limit and (cut[-1] > 0.9 or (lasts and min(cut) > 0.5)):
+            self.warned_of_limit = True
+            log.warning(
+                "%.0f%% of the rollouts hit the token limit before they ended. Raise --max-new-tokens, or %s.",
+                100 * cut[-1],
+                "add --template-options enable_thinking=false" if self.thinks else "ask for shorter answers",
+            )
+        idle = next(
+            (age for age, m in enumerate(reversed(self.recent)) if m["tied_share"] < 1 or "answered_share" in m),
+            len(self.recent),
+        )
         if idle == IDLE_STEPS or (step == self.steps and idle == len(self.recent) < IDLE_STEPS):
             log.warning(
                 "Every group has tied since step %d, so nothing is being learned. %s",
@@ -102,6 +135,10 @@ class Display:
             )
         if (metrics["logprob_gap"] or 0) > LARGE_GAP:
             log.warning("Sampler and learner disagree (logprob_gap %.2f). Try --dtype float32.", metrics["logprob_gap"])
+
+
+def _number(value: float | None, form: str = ".3f") -> str:
+    return "none" if value is None else format(value, form)
 
 
 def _advice(steps: Sequence[dict[str, Any]]) -> str:

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,11 +14,20 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from twogrpo.errors import UserError
-from twogrpo.problems import describe, text_of
+from twogrpo.problems import describe, model_prompt, text_of
 from twogrpo.types import Group
 
 MARKER = ".twogrpo"  # tells our folders from those of users, where a `model/` is not ours to replace
-ENTRIES = ("checkpoints", "model", "completions", "metrics.jsonl", "eval.jsonl", "config.yaml")
+ENTRIES = (
+    "checkpoints",
+    "model",
+    "completions",
+    "metrics.jsonl",
+    "eval.jsonl",
+    "config.yaml",
+    "report.html",
+    "analysis.json",
+)
 
 
 class RunFolder:
@@ -48,8 +58,9 @@ class RunFolder:
             ):
                 raise UserError(f"This run would replace its own input {name}. Choose another --output.")
 
-    def holds_evaluation_only(self) -> bool:
-        return bool(self.evaluations()) and not (self.path / "config.yaml").exists()
+    def holds_results_but_no_run(self) -> bool:
+        has_results = bool(self.evaluations()) or (self.path / "analysis.json").exists()
+        return has_results and not (self.path / "config.yaml").exists()
 
     def clear(self) -> None:
         for name in ENTRIES:
@@ -70,19 +81,31 @@ class RunFolder:
         return path
 
     @contextmanager
-    def replacing(self, name: str) -> Iterator[Path]:
-        """Yields a path to write a file or folder to. It takes `name`'s place only once it is whole."""
+    def replacing(self, name: str, durable: bool = False) -> Iterator[Path]:
+        """Yields a path to write a file or folder to. It takes `name`'s place only once it is whole.
+
+        A `durable` folder reaches the disk first, with the logs that lead up to it, and so survives a power cut.
+        """
         target = self.path / name
-        new = self._scratch("new") / target.name
-        try:
+        with self._writing(target):
+            new = self._scratch("new") / target.name
             yield new
+            target.parent.mkdir(exist_ok=True)
+            if durable:
+                _sync(*new.iterdir(), new, *self.path.glob("*.jsonl"), self.path / "config.yaml")
+            if target.is_dir():
+                self.discard(target)
+            os.replace(new, target)
+            if durable:
+                _sync(target.parent, self.path)
+
+    @contextmanager
+    def _writing(self, target: Path) -> Iterator[None]:
+        try:
+            yield
         except (OSError, SafetensorError) as error:
-            shutil.rmtree(new.parent)
+            shutil.rmtree(self.path / MARKER / "new", ignore_errors=True)  # to give the space back
             raise UserError(f"Cannot write {target} ({error}). Free some space and run the command again.") from error
-        target.parent.mkdir(exist_ok=True)
-        if target.is_dir():
-            self.discard(target)
-        os.replace(new, target)
 
     def write_config(self, recipe: dict[str, Any]) -> None:
         first = {name: recipe[name] for name in ("model", "data")}
@@ -96,15 +119,17 @@ class RunFolder:
         return read_lines(self.path / "eval.jsonl")
 
     def log_step(self, metrics: dict[str, Any], groups: list[Group]) -> None:
-        self._write_lines(f"completions/step-{metrics['step']:06}.jsonl", _completions(groups))
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+        if groups:
+            self._write_lines(f"completions/step-{metrics['step']:06}.jsonl", _completions(groups))
+        with self._writing(path := self.path / "metrics.jsonl"), path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(metrics) + "\n")
 
     def log_evaluation(self, line: dict[str, Any], groups: list[Group]) -> None:
         earlier = self.evaluations()
         number = 1 + sum(other["step"] == line["step"] for other in earlier)
-        line["completions"] = f"completions/eval-{line['step']:06}-{number}.jsonl"
-        self._write_lines(line["completions"], _completions(groups))
+        if groups:
+            line["completions"] = f"completions/eval-{line['step']:06}-{number}.jsonl"
+            self._write_lines(line["completions"], _completions(groups))
         self._write_lines("eval.jsonl", [*earlier, line])
 
     def rewind(self, step: int) -> None:
@@ -114,10 +139,22 @@ class RunFolder:
         for path in self.path.glob("completions/*-[0-9][0-9][0-9][0-9][0-9][0-9]*.jsonl"):
             if int(path.stem.split("-")[1]) > step:
                 path.unlink()
+        for path in self.path.glob("checkpoints/step-*"):
+            if path.name[5:].isdecimal() and int(path.name[5:]) > step:  # only a damaged one is passed over
+                path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
 
     def _write_lines(self, name: str, lines: Iterable[dict[str, Any]]) -> None:
         with self.replacing(name) as path, path.open("w", encoding="utf-8", errors="backslashreplace") as file:
             file.writelines(json.dumps(line, ensure_ascii=False, default=describe) + "\n" for line in lines)
+
+
+def _sync(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
@@ -135,6 +172,9 @@ def _completions(groups: list[Group]) -> Iterator[dict[str, Any]]:
                 "group": number,
                 "row": problem.row,
                 "prompt": prompt,
+                **({"messages": model_prompt(problem)} if rollout is group.rollouts[0] else {}),
+                **({"images": len(problem.images)} if problem.images else {}),
+                **({"source": problem.data_set} if problem.data_set else {}),
                 "answer": problem.answer,
                 "completion": rollout.text,
                 "reward": rollout.reward,

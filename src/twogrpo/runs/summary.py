@@ -4,10 +4,12 @@ import math
 import re
 from os.path import abspath
 from pathlib import Path
+from shlex import quote
 from statistics import fmean
 from textwrap import shorten
 from typing import Any
 
+from twogrpo.config import TrainConfig
 from twogrpo.runs.folder import read_lines
 
 
@@ -16,8 +18,28 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
+def method_name(config: TrainConfig) -> str:
+    return ("online DPO" if config.objective == "dpo" else f"{config.group_size}-GRPO") + "+RS" * config.resample
+
+
 def score(line: dict[str, Any]) -> str:
-    return _estimate(line["mean"], line["stderr"])
+    if "mean" not in line:
+        return f"loss {line['loss']:.3f}, margin {line['margin']:.3f}, accuracy {line['accuracy']:.1%}"
+    return _estimate(line["mean"], line["stderr"]) + (f", greedy {line['greedy']:.1%}" if "greedy" in line else "")
+
+
+def _labels(line: dict[str, Any]) -> list[str]:
+    if "commonest" not in line:
+        return []
+    guess, labels = line["commonest"], {_brief(label, 60): own for label, own in line.get("labels", {}).items()}
+    width = max(map(len, labels), default=0)
+    return [
+        f"  Always answering {_brief(guess['label'], 60)}: {guess['share']:.1%}",
+        *(
+            f"    {label:<{width}}  {own['accuracy']:6.1%} of {own['problems']:,}, greedy"
+            for label, own in labels.items()
+        ),
+    ]
 
 
 def _estimate(value: float, error: float | None) -> str:
@@ -52,24 +74,31 @@ def evaluation_summary(lines: list[dict[str, Any]]) -> str:
     for line in lines:
         text += [
             f"{line['data']}: {line['problems']:,} problems, {_lengths(line)}",
-            f"  Mean@{line['samples']:<4}{score(line)}",
+            f"  Mean@{line['samples']:<4}{_estimate(line['mean'], line['stderr'])}",
+            *([f"  Greedy   {line['greedy']:.1%}"] if "greedy" in line else []),
             *(
                 f"  Pass@{k:<4}{_estimate(value, line['pass_at_k_stderr'][k])}"
                 for k, value in line["pass_at_k"].items()
             ),
+            *_labels(line),
         ]
     return printable("\n".join(text))
 
 
-def training_summary(run: Path, evaluations: list[dict[str, Any]]) -> str:
+def training_summary(run: Path, evaluations: list[dict[str, Any]], best_step: int | None = None) -> str:
     text, all_ends = [], []
     for last in (line for line in evaluations if line["step"] == evaluations[-1]["step"]):
         name = last["data"]  # a resume may spell its path in full
         lines = [line for line in evaluations if abspath(line["data"]) == abspath(name)]
         ends = {"before": lines[0], "after": last} if lines[0]["step"] == 0 else {"after": last}
+        if "mean" not in last:
+            text += ["", f"On {name} ({last['pairs']:,} held-out pairs)"]
+            text += [f"  {when:<7} {score(line)}" for when, line in ends.items()]
+            continue
         all_ends.append(ends)
         text += ["", f"Accuracy on {name} ({lines[0]['problems']:,} held-out problems)"]
         text += [f"  {when:<7} {score(line)}  ({_lengths(line)})" for when, line in ends.items()]
+        text += _labels(last)
         samples = {when: rows[0] for when, line in ends.items() if (rows := read_lines(run / line["completions"]))}
         if "after" in samples:
             prompt = samples["after"]["prompt"]
@@ -82,19 +111,20 @@ def training_summary(run: Path, evaluations: list[dict[str, Any]]) -> str:
     if len(steps) > 1 and all(other == steps[0] for other in steps):  # a resume may have changed the data sets
         text += ["", f"Average of the {len(steps)} data sets"]
         text += [f"  {when:<7} {score(average([ends[when] for ends in all_ends]))}" for when in steps[0]]
-    model = run / "model"
+    if best_step and best_step != evaluations[-1]["step"]:
+        text += ["", f"Step {best_step} scored best: twogrpo export {quote(str(run))} --checkpoint best --output best"]
+    text += ["", f"Curves and samples: {run / 'report.html'}", "Load the model:"]
+    text += [f"  {line}" for line in loading_code(run / "model", str(run / "model"))]
+    return printable("\n".join(text))
+
+
+def loading_code(model: Path, name: str) -> list[str]:
     sees = any(model.glob("*processor_config.json"))
     library, loader = "transformers", "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM"
     if (model / "adapter_config.json").exists():
         library, loader = "peft", "AutoPeftModel" if sees else "AutoPeftModelForCausalLM"
-    text += [
-        "",
-        "Load the model:",
-        f"  from {library} import {loader}",
-        f"  model = {loader}.from_pretrained({str(model)!r})",
-    ]
-    return printable("\n".join(text))
+    return [f"from {library} import {loader}", f"model = {loader}.from_pretrained({name!r})"]
 
 
-def _brief(text: Any) -> str:
-    return shorten(str(text), 300, placeholder=" ...")
+def _brief(text: Any, width: int = 300) -> str:
+    return shorten(str(text), width, placeholder=" ...")

@@ -14,7 +14,7 @@ from twogrpo.problems import text_of
 from twogrpo.prompt_stream import PromptStream
 from twogrpo.report.page import check_replaceable
 from twogrpo.rewards import Grader
-from twogrpo.rollouts import GroupSampler, load_chat, rewards_of
+from twogrpo.rollouts import GroupSampler, load_chat
 from twogrpo.runs.display import Display
 from twogrpo.runs.folder import ENTRIES, RunFolder
 from twogrpo.sampling import Sampling
@@ -64,7 +64,7 @@ def _measure(config: AnalyzeConfig, grader: Grader, problems: list[Problem]) -> 
         display.console.print(f"Sampling {2 * config.max_group_size} rollouts for each of {len(draws)} prompts")
         display.evaluating("rollouts")
         groups, _ = sampler.sample(draws, 2 * config.max_group_size, Sampling(temperature=config.temperature))
-        rewards = [rewards_of(group) for group in groups]
+        rewards = [group.rewards for group in groups]
         chosen, gradients = rewards[: config.gradient_prompts], []
         if enough_contrasts(chosen):
             release_memory(device)
@@ -88,7 +88,7 @@ def _measure(config: AnalyzeConfig, grader: Grader, problems: list[Problem]) -> 
         "cut_off_share": sum(rollout.finish == "length" for rollout in rollouts) / len(rollouts),
         **reward_statistics(rewards),
         "gradients": gradient_statistics(chosen, gradients) if gradients else None,
-        "rows": [{"row": group.problem.row, "right": sum(is_right(rewards_of(group)))} for group in groups],
+        "rows": [{"row": group.problem.row, "right": sum(is_right(group.rewards))} for group in groups],
         "examples": [_example(group) for group in groups[:EXAMPLES]],
     }
 

@@ -18,6 +18,7 @@ from twogrpo.report.comparison import method_name, notes, summarize, tables
 from twogrpo.report.page import begins_with, check_replaceable
 from twogrpo.report.reading import Run, compared_runs, read_run
 from twogrpo.runs.folder import MARKER, RunFolder
+from twogrpo.types import Problem
 
 METHODS = ["2", "2+rs", "16"]
 SUMMARY_OPENING = '{\n  "twogrpo_comparison"'
@@ -36,7 +37,7 @@ def run_comparison(recipe: str | Path | None, settings: dict[str, Any], train: C
     with RunFolder(output) as folder:
         runs = map(read_run, compared_runs(output))
         earlier = [run for run in runs if run.finished or (run.path / "checkpoints").exists()]  # others start afresh
-        config = _resolve(config, len(problems), earlier)
+        config = _resolve(config, problems, earlier)
         for run in earlier:
             own = _settings(comparison, config, run.path.parent.name, int(run.path.name.rpartition("-")[2]))
             _check_agrees(run, config.model_copy(update=own))
@@ -86,17 +87,18 @@ def _check_folder(output: Path) -> None:
     check_replaceable(output / "report.html")
 
 
-def _resolve(config: TrainConfig, problems: int, earlier: list[Run]) -> TrainConfig:
+def _resolve(config: TrainConfig, problems: list[Problem], earlier: list[Run]) -> TrainConfig:
     """The recipe's own values. Those that depend on the hardware stay as the first run had them."""
     from twogrpo.hardware import choose_device, choose_dtype, dtype_name
-    from twogrpo.model import adapter_config
+    from twogrpo.model import Chat, adapter_config
 
     kept = ("prompts_per_step", "max_new_tokens", "dtype") if earlier else ()
     update = {name: earlier[0].settings.get(name) for name in kept if getattr(config, name) in (None, "auto")}
     if adapter := adapter_config(config.model):
         update |= {"lora_rank": config.lora_rank or adapter.r, "lora_alpha": float(adapter.lora_alpha)}
     device = choose_device(config.device)
-    config = defaults.resolve(config.model_copy(update=update), problems, device.type == "cuda")
+    thinks = Chat.load(config.model, config).thinks
+    config = defaults.resolve(config.model_copy(update=update), problems, device.type == "cuda", thinks=thinks)
     return config.model_copy(update={"dtype": dtype_name(choose_dtype(config.dtype, device))})
 
 

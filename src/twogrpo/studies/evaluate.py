@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import Any
@@ -12,14 +13,17 @@ from twogrpo.errors import UnusableRow
 from twogrpo.hardware import choose_device, choose_dtype
 from twogrpo.model import load_policy
 from twogrpo.prompt_stream import EVALUATION, ROWS_TO_NAME, Draw
-from twogrpo.rewards import Grader
+from twogrpo.rewards import Grader, literal_answer, normalize_label
 from twogrpo.rollouts import GroupSampler, load_chat
 from twogrpo.runs.display import Display
 from twogrpo.runs.folder import RunFolder
 from twogrpo.sampling import Sampling
-from twogrpo.types import FULL_REWARD, Group, Problem
+from twogrpo.types import FULL_REWARD, Group, Problem, Rollout
 
 log = logging.getLogger("twogrpo")
+
+GREEDY = Sampling(temperature=0)
+MOST_LABELS = 50  # beyond this, answers are not classes
 
 
 def pass_at_k(samples: int, right: int, k: int) -> float:
@@ -65,7 +69,32 @@ def evaluate(
         "mean_tokens": sum(len(rollout.tokens) for rollout in rollouts) / max(1, len(rollouts)),
         "cut_off_share": sum(rollout.finish == "length" for rollout in rollouts) / max(1, len(rollouts)),
     }
+    if all(literal_answer(problem, config.reward) for problem in problems):
+        is_greedy = config.temperature == 0
+        scores |= _label_scores(sampler, problems, groups if is_greedy else sampler.sample(draws, 1, GREEDY)[0])
     return scores, groups
+
+
+def _label_scores(sampler: GroupSampler, problems: Sequence[Problem], greedy: list[Group]) -> dict[str, Any]:
+    """Greedy accuracy, overall and by label, beside that of always giving the commonest label."""
+    earned = {id(group.problem): group.rollouts[0].reward or 0.0 for group in greedy}
+    by_label: defaultdict[str, list[Problem]] = defaultdict(list)
+    for problem in problems:
+        by_label[normalize_label(problem.answer or "")].append(problem)
+    labels = {str(own[0].answer): own for own in sorted(by_label.values(), key=len, reverse=True)}
+
+    def accuracy(own: Sequence[Problem]) -> float:
+        return fmean(earned.get(id(problem), 0.0) for problem in own)
+
+    commonest = next(iter(labels))
+    tokens = sampler.chat.encode_answer(commonest)
+    guesses = [Group(problem, [], [Rollout(tokens, [], "stop", commonest)]) for problem in problems]
+    sampler.grader.grade(guesses)  # json gives it credit for single fields too
+    guessed = fmean(group.rewards[0] or 0.0 for group in guesses)
+    scores: dict[str, Any] = {"greedy": accuracy(problems), "commonest": {"label": commonest, "share": guessed}}
+    if len(labels) <= MOST_LABELS:
+        scores["labels"] = {label: {"problems": len(own), "accuracy": accuracy(own)} for label, own in labels.items()}
+    return scores
 
 
 def run_evaluation(

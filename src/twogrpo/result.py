@@ -1,0 +1,74 @@
+"""What `train` and `dpo` return."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, overload
+
+from twogrpo import sources
+from twogrpo.budget import plan_budget
+from twogrpo.config import EvalConfig, RunConfig
+from twogrpo.hardware import choose_device, choose_dtype
+from twogrpo.model import load_policy
+from twogrpo.problems.prompts import math_instruction
+from twogrpo.prompt_stream import EVALUATION, Draw
+from twogrpo.rewards import Grader
+from twogrpo.rollouts import GroupSampler, load_chat
+from twogrpo.sampling import Sampling
+
+Prompt = str | Mapping[str, Any]
+_PROMPTING = {"system_prompt", "prompt_template", "chat_template", "template_options", "max_pixels", "stop"}
+
+
+def _unjudged(completions: list[Any], **_: Any) -> list[None]:
+    return [None] * len(completions)
+
+
+@dataclass(frozen=True)
+class Result:
+    output: Path  # the run folder
+    model: Path
+    metrics: list[dict[str, Any]] = field(repr=False)
+    evaluations: list[dict[str, Any]] = field(repr=False)
+    best_step: int | None  # the kept checkpoint with the best held-out score
+    config: RunConfig = field(repr=False)
+    asks_for_box: bool = field(repr=False)
+
+    @cached_property
+    def _settings(self) -> EvalConfig:
+        same = self.config.model_dump(include=_PROMPTING | {"device", "dtype", "trust_remote_code", "max_new_tokens"})
+        return EvalConfig(model=str(self.model), data=["prompts"], reward=[_unjudged], **same)
+
+    @cached_property
+    def _sampler(self) -> GroupSampler:
+        config = self._settings
+        device = choose_device(config.device)
+        dtype = choose_dtype(config.dtype, device)
+        policy = load_policy(config.model, device, dtype, train=False, trusted=config.trust_remote_code)
+        return GroupSampler(policy, load_chat(config), Grader(config.reward), plan_budget(policy, config), config)
+
+    @overload
+    def generate(self, prompts: Prompt, *, temperature: float = 0, max_new_tokens: int | None = None) -> str: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def generate(
+        self, prompts: Sequence[Prompt], *, temperature: float = 0, max_new_tokens: int | None = None
+    ) -> list[str]: ...
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], *, temperature: float = 0, max_new_tokens: int | None = None
+    ) -> str | list[str]:
+        """The trained model's answers to questions or rows, prompted as in training. It loads at the first call."""
+        if isinstance(prompts, str | Mapping):
+            return self.generate([prompts], temperature=temperature, max_new_tokens=max_new_tokens)[0]
+        rows = [{"prompt": prompt} if isinstance(prompt, str) else prompt for prompt in prompts]
+        column = None if isinstance(prompts[0], str) else getattr(self.config, "prompt_column", None)
+        problems = sources.one_source(self._settings.model_copy(update={"prompt_column": column}), rows, "test")
+        if self.asks_for_box:
+            problems = [replace(p, instruction=math_instruction(p.prompt, p.system_prompt)) for p in problems]
+        sampler = self._sampler
+        sampler.max_new_tokens = max_new_tokens or self._settings.max_new_tokens
+        draws = [Draw(p, sampler.encode(p), (secrets.randbits(32), EVALUATION, 0)) for p in problems]
+        return [group.rollouts[0].text for group in sampler.sample(draws, 1, Sampling(temperature=temperature))[0]]

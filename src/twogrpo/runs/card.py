@@ -1,0 +1,70 @@
+"""The model card. It is made of settings and scores, so it holds no training text and no local path."""
+
+import json
+import re
+from pathlib import Path, PurePath
+from typing import Any
+
+import yaml
+
+from twogrpo.config import TrainConfig
+from twogrpo.defaults import saved_config
+from twogrpo.problems.prompts import MATH_INSTRUCTION
+from twogrpo.runs.checkpoints import State
+from twogrpo.runs.folder import read_lines
+from twogrpo.runs.summary import loading_code, method_name, score
+
+
+def _code(text: str, inline: bool = False) -> str:
+    """Fenced, so that it stays text."""
+    fence = "`" * max(1 if inline else 3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {' '.join(text.split())} {fence}" if inline else f"{fence}text\n{text}\n{fence}"
+
+
+def _short(name: str) -> str:
+    return PurePath(name).name if PurePath(name).is_absolute() or Path(name.partition("[")[0]).exists() else name
+
+
+def model_card(run: Path, state: State) -> str:
+    """Without the part on serving, which depends on the form in which the model is saved."""
+    config = saved_config(run)
+    base = _short(config.model)
+    method = method_name(config) if isinstance(config, TrainConfig) else "DPO"
+    head: dict[str, Any] = {"tags": ["twogrpo"]} | ({"base_model": base} if base == config.model else {})
+    parts = [
+        f"---\n{yaml.safe_dump(head)}---",
+        f"# {_code(base, inline=True)}, post-trained",
+        f"Trained with twogrpo by {method} for {state.step} steps. The base model's licence applies.",
+        "## Prompt format",
+        "Use the tokenizer's chat template, if it has one." if config.chat_template else "Use no chat template.",
+    ]
+    if config.template_options:
+        parts += [
+            "Give the template these variables (`chat_template_kwargs`):",
+            _code(json.dumps(config.template_options, default=str)),
+        ]
+    if isinstance(config, TrainConfig):
+        if config.system_prompt:
+            parts += ["The system message:", _code(config.system_prompt)]
+        if config.prompt_template or state.asks_for_box:
+            parts += ["The user's message:", _code(config.prompt_template or "{prompt}" + MATH_INSTRUCTION)]
+        if config.stop:
+            parts += ["Also stop at these strings:", _code(json.dumps(config.stop))]
+        parts.append(f"Replies had up to {config.max_new_tokens} tokens in training.")
+    scores = [
+        f"- {_code(_short(line['data']), inline=True)}, {'after' if line['step'] else 'before'}: {score(line)}"
+        for line in read_lines(run / "eval.jsonl")
+        if line["step"] in (0, state.step)
+    ]
+    return "\n\n".join([*parts, "## Held-out scores", "\n".join(scores) or "None were measured."])
+
+
+def how_to_serve(model: Path) -> str:
+    is_adapter = (model / "adapter_config.json").exists()
+    command = "vllm serve THIS_FOLDER"
+    if is_adapter:
+        rank = json.loads((model / "adapter_config.json").read_bytes())["r"]
+        most = max(8, 1 << (rank - 1).bit_length())
+        command = f"vllm serve BASE_MODEL --enable-lora --max-lora-rank {most} --lora-modules trained=THIS_FOLDER"
+    code = "\n".join(loading_code(model, "THIS_FOLDER"))
+    return f"## Use\n\n```python\n{code}\n```\n\nOr behind an OpenAI-style API:\n\n```sh\n{command}\n```\n"

@@ -1,0 +1,170 @@
+"""Offline and online DPO, through the packed learner."""
+
+import copy
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from tiny import make_budget, make_groups, make_model, make_pair, make_tokenizer, plain_logprobs, relative_error
+from whole_runs import ROWS, lowercase_first
+
+import twogrpo
+from twogrpo import UserError
+from twogrpo.config import DpoConfig
+from twogrpo.defaults import resolve
+from twogrpo.kernels import kernels_for
+from twogrpo.learning import Learner, Objective
+from twogrpo.model import Chat
+from twogrpo.pair_trainer import PairTrainer
+from twogrpo.problems import load_pairs
+from twogrpo.runs.folder import read_lines
+from twogrpo.runs.summary import training_summary
+
+SHAREGPT = Path(__file__).parents[2] / "shared/data/dpo/dpo_en_demo.json"
+TEXT = [{"prompt": f"Is {n} big?", "chosen": " yes" + "!" * n, "rejected": f" No, {n * 7} is."} for n in range(6)]
+
+
+def said(role, text):
+    return [{"role": role, "content": text}]
+
+
+CHATS = [
+    {"prompt": said("user", row["prompt"]), **{side: said("assistant", row[side]) for side in ("chosen", "rejected")}}
+    for row in TEXT
+]
+LAYOUTS = {
+    "text": TEXT,
+    "chats": CHATS,
+    "whole chats": [{side: row["prompt"] + row[side] for side in ("chosen", "rejected")} for row in CHATS],
+}
+
+
+@pytest.fixture
+def dpo(model_folder, tmp_path):
+    def dpo(name="pairs", **settings):
+        defaults = {"model": model_folder, "data": CHATS, "prompts_per_step": 4, "lr": 1e-3, "dtype": "float32"}
+        return twogrpo.dpo(output=tmp_path / name, **(defaults | {"warmup_steps": 0} | settings))
+
+    return dpo
+
+
+def move(policy, plain):
+    """Away from the reference, so that pairs get different weights."""
+    with torch.no_grad():
+        for name, master in policy.masters.items():
+            master += 0.03 * torch.randn_like(master)
+            plain.get_parameter(name).copy_(master)
+
+
+def flat_gradient(tensors):
+    return torch.cat([tensor.grad.flatten().cpu() for tensor in tensors])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_loss_and_gradient_equal_those_of_trl(layout, tmp_path):
+    from datasets import Dataset
+    from trl import DPOConfig, DPOTrainer
+
+    policy, plain = make_pair("llama")
+    pairs, reference = load_pairs(LAYOUTS[layout], "train"), copy.deepcopy(plain)
+    config = resolve(DpoConfig(model="tiny", data="", beta=0.3, micro_batch_tokens=80), pairs, on_cuda=False)
+    ours = PairTrainer(config, policy, Chat(make_tokenizer()), pairs)
+    move(policy, plain)
+    update = ours.learner.compute_gradient(ours._collect()[0])
+
+    settings = DPOConfig(tmp_path, beta=0.3, use_cpu=True, bf16=False, gradient_checkpointing=False, report_to="none")
+    rows = Dataset.from_list(LAYOUTS[layout])
+    theirs = DPOTrainer(plain.cpu(), reference.cpu(), settings, train_dataset=rows, processing_class=make_tokenizer())
+    loss = theirs.compute_loss(plain, theirs.data_collator(list(theirs.train_dataset)))
+    loss.backward()
+    assert update.means["loss"] == pytest.approx(loss.item(), rel=1e-5) and abs(loss.item() - math.log(2)) > 0.05
+    expected = flat_gradient(map(plain.get_parameter, policy.masters))
+    assert relative_error(flat_gradient(policy.masters.values()), expected) < 1e-4
+
+
+@pytest.mark.parametrize(("kind", "tokens"), [("qwen3", 4096), ("gemma2", 1), ("bloom", 4096)])
+def test_sampled_pairs_get_dpos_weights(kind, tokens, monkeypatch):
+    policy, plain = make_pair(kind)
+    monkeypatch.setattr(kernels_for(policy.device), "LOGITS_AT_ONCE", 5 * policy.config.vocab_size)
+    reference = copy.deepcopy(plain)
+    budget = make_budget(micro_batch_tokens=tokens, recompute_above=20)
+    learner = Learner(policy, Objective(beta=0.5, temperature=0.7), budget)
+    move(policy, plain)
+    groups = make_groups(plain, [[1.0, 0.0], [1.0, 1.0], [0.2, 0.9], [None, 1.0], [0.0, 1.0]], 0.7)
+    for group, sign in zip(groups, [1, 0, -1, 0, -1], strict=True):
+        batch = [group.prompt_tokens] * 2, [rollout.tokens for rollout in group.rollouts], 0.7
+        sides = zip(plain_logprobs(plain, *batch), plain_logprobs(reference, *batch), strict=True)
+        first, second = ((new - old.detach()).sum() for new, old in sides)
+        (-torch.nn.functional.logsigmoid(0.5 * sign * (first - second)) / len(groups)).backward()
+    learner.compute_gradient(groups)
+    expected = flat_gradient(map(plain.get_parameter, policy.masters))
+    assert relative_error(flat_gradient(policy.masters.values()), expected) < 1e-4
+
+
+def test_a_pairs_prompt_is_computed_once():
+    policy, plain = make_pair("llama")
+    (group,) = make_groups(plain, [[1.0, 0.0]])
+    group.rollouts[0].tokens, group.rollouts[1].tokens = [3, 4, 2], [9, 2]
+    group.rollouts[0].logprobs = group.rollouts[1].logprobs = []
+    update = Learner(policy, Objective(beta=0.1), make_budget(micro_batch_tokens=1)).compute_gradient([group])
+    assert update.tokens == len(group.prompt_tokens) + 3
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora_rank": 2, "lr": 1e-2}, {"dtype": "bfloat16"}, {"data": TEXT}])
+def test_a_run_starts_at_ln_2_learns_and_resumes(dpo, settings):
+    settings = settings | {"eval_data": settings.get("data", CHATS), "device": "cpu"}
+    whole = dpo("whole", steps=6, **settings)
+    assert whole.metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-6) and whole.metrics[0]["margin"] == 0
+    last = whole.evaluations[-1]
+    assert last["loss"] < 0.5 and last["margin"] > 0.5 and last["accuracy"] == 1
+    assert "accuracy 100.0%" in training_summary(whole.output, whole.evaluations)
+    dpo("parts", steps=3, **settings)
+    parts = dpo("parts", steps=6, **settings)
+    assert [line["loss"] for line in parts.metrics] == [line["loss"] for line in whole.metrics]
+    assert (whole.output / "report.html").exists() and isinstance(whole.generate("Is 9 big?", max_new_tokens=3), str)
+    assert any(twogrpo.export(whole.output, output=whole.output.parent / "exported").glob("*.safetensors"))
+
+
+def test_text_can_be_a_chat(dpo):
+    losses = [dpo(str(n), **own).metrics[-1]["loss"] for n, own in enumerate([{}, {"data": TEXT, "as_chat": True}])]
+    assert losses[0] == losses[1]
+
+
+def test_long_pairs_are_left_out_and_other_runs_refused(dpo, train):
+    rows = [*TEXT, TEXT[0] | {"rejected": " no" * 100}]
+    assert dpo("run", data=rows, max_tokens=50, epochs=2).metrics[-1]["left_out"] == 1
+    with pytest.raises(UserError, match=r"--beta was 0.1 and is now 0.2"):
+        dpo("run", data=rows, max_tokens=50, beta=0.2)
+    with pytest.raises(UserError, match="other data"):
+        dpo("run", data=[*TEXT, TEXT[0] | {"rejected": " no"}], max_tokens=50, epochs=2)
+    with pytest.raises(UserError, match="a run of `twogrpo dpo`"):
+        train("run")
+
+
+@pytest.mark.skipif(not SHAREGPT.exists(), reason="needs the public data sets")
+def test_sharegpt_trains_as_it_is(dpo, tmp_path):
+    make_model("llama", max_position_embeddings=2048).save_pretrained(tmp_path / "long")
+    make_tokenizer().save_pretrained(tmp_path / "long")
+    assert dpo(model=tmp_path / "long", data=SHAREGPT, steps=1).metrics[0]["loss"] == pytest.approx(math.log(2))
+
+
+def test_online_dpo_learns(train):
+    result = train(objective="dpo", steps=15, prompts_per_step=10, max_new_tokens=1, lr=3e-3, eval_data=ROWS)
+    assert result.metrics[0]["loss"] == pytest.approx(math.log(2)) and result.evaluations[-1]["mean"] > 0.8
+    with pytest.raises(UserError, match="--group-size 2"):
+        train(objective="dpo", group_size=4)
+
+
+def test_a_runs_pairs_become_dpo_data(train, dpo, tmp_path):
+    run = train(group_size=4, system_prompt="Be brief.", prompt_template="Task: {prompt}").output
+    file = twogrpo.export(run, output=tmp_path / "pairs.jsonl", pairs=True)
+    pairs = read_lines(file)
+    assert len(pairs) == sum(4 - round(4 * line["tied_share"]) for line in read_lines(run / "metrics.jsonl")) > 2
+    for pair in pairs:
+        assert lowercase_first([pair["chosen"], pair["rejected"]]) == [1, 0]
+        assert json.dumps(pair["prompt"]).count("Task: Say") == 1 and pair["prompt"][0]["content"] == "Be brief."
+    assert dpo(data=file, prompts_per_step=None).metrics[0]["pairs"] == len(pairs)
+    with pytest.raises(UserError, match=r"a new .jsonl file"):
+        twogrpo.export(run, output=file, pairs=True)
