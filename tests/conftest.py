@@ -30,3 +30,10 @@ def train(model_folder, tmp_path):
         return twogrpo.train(output=tmp_path / name, **(defaults | settings))
 
     return train
+
+
+@pytest.fixture(autouse=True)
+def reports_only_where_marked(request, monkeypatch):
+    """Drawing a run's page takes longer than training a tiny model."""
+    if not request.node.get_closest_marker("reports"):
+        monkeypatch.setattr("twogrpo.loop._Run._report", lambda run: None)

@@ -123,13 +123,14 @@ def test_a_run_starts_at_ln_2_learns_and_resumes(dpo, settings):
     dpo("parts", steps=3, **settings)
     parts = dpo("parts", steps=6, **settings)
     assert [line["loss"] for line in parts.metrics] == [line["loss"] for line in whole.metrics]
-    assert (whole.output / "report.html").exists() and isinstance(whole.generate("Is 9 big?", max_new_tokens=3), str)
+    assert isinstance(whole.generate("Is 9 big?", max_new_tokens=3), str)
     assert any(twogrpo.export(whole.output, output=whole.output.parent / "exported").glob("*.safetensors"))
 
 
-def test_text_can_be_a_chat(dpo):
+@pytest.mark.reports
+def test_text_can_be_a_chat(dpo, tmp_path):
     losses = [dpo(str(n), **own).metrics[-1]["loss"] for n, own in enumerate([{}, {"data": TEXT, "as_chat": True}])]
-    assert losses[0] == losses[1]
+    assert losses[0] == losses[1] and "argin" in (tmp_path / "0/report.html").read_text()
 
 
 def test_long_pairs_are_left_out_and_other_runs_refused(dpo, train):

@@ -112,7 +112,10 @@ def test_a_segments_attention_in_bfloat16_is_near_exact_even_with_large_scores(s
     scores = spec.softcap * torch.tanh(scores / spec.softcap) if spec.softcap else scores
     age = torch.arange(600 - queries, 600, device=DEVICE)[:, None] - torch.arange(600, device=DEVICE)
     weights = scores.masked_fill((age < 0) | (age >= (spec.window or 600)), -torch.inf).softmax(-1)
-    expected, found = torch.einsum("hqk,khd->qhd", weights, v.repeat_interleave(3, 1)), attend_segment(*rounded, spec)
+    expected, found = (
+        torch.einsum("hqk,khd->qhd", weights, v.repeat_interleave(3, 1)),
+        attend_segment(*rounded, spec, for_learner=True),
+    )
     assert relative_error(found, expected) < 0.01
     upstream = randn(*found.shape).bfloat16()
     gradients = torch.autograd.grad(found, rounded, upstream), torch.autograd.grad(expected, exact, upstream.float())

@@ -33,6 +33,7 @@ def test_training_learns(train, settings):
     assert (before["step"], after["step"]) == (0, 15) and after["mean"] > max(0.8, before["mean"] + 0.3)
 
 
+@pytest.mark.reports
 def test_the_run_folder(train):
     result = train(steps=3, eval_data=ROWS, eval_every=2, warmup_steps=2, save_every=1)
     required = "reward rollouts completion_tokens tied_share logprob_gap grad_norm sample_seconds learn_seconds seconds"

@@ -42,7 +42,7 @@ class MicroBatch:
         self.policy, self.temperature = policy, temperature
         # A completion's last token predicts nothing.
         inputs = [prompt + completion[:-1] for prompt, completion in zip(prompts, completions, strict=True)]
-        self.pack, self.inputs, self.completions = Pack(inputs, policy.device), inputs, completions
+        self.pack, self.inputs, self.completions = Pack(inputs, policy.device, for_learner=True), inputs, completions
         predicting = [rows[len(prompt) - 1 :] for rows, prompt in zip(self.pack.rows, prompts, strict=True)]
         self.rows = torch.tensor(np.concatenate(predicting), device=policy.device)
         self.targets = torch.tensor(np.concatenate(completions), device=policy.device)

@@ -47,7 +47,8 @@ def split_into_packs(sequences: Sequence[list[int]], tokens: int) -> Iterator[li
 class Pack:
     """A layout in which each sequence adds one segment: the tokens that it does not share with the one before."""
 
-    def __init__(self, sequences: Sequence[list[int]], device: torch.device) -> None:
+    def __init__(self, sequences: Sequence[list[int]], device: torch.device, for_learner: bool = False) -> None:
+        self.for_learner = for_learner
         self.rows: list[np.ndarray] = []  # for each sequence, where its tokens lie in the pack
         self.query_lengths: list[int] = []
         tokens: list[int] = []
@@ -86,4 +87,4 @@ class Pack:
             assert isinstance(out, Tensor)
             return out
         segments = zip(q.split(self.query_lengths), k.split(self.key_lengths), v.split(self.key_lengths), strict=True)
-        return torch.cat([attend_segment(*segment, spec) for segment in segments])
+        return torch.cat([attend_segment(*segment, spec, self.for_learner) for segment in segments])

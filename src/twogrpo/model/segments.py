@@ -21,10 +21,13 @@ def has_flash_attention(q: Tensor) -> bool:
     )
 
 
-def attend_segment(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
-    """Causal attention of a sequence's last `len(q)` tokens to all `len(k)` of them."""
+def attend_segment(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, for_learner: bool = False) -> Tensor:
+    """Causal attention of a sequence's last `len(q)` tokens to all `len(k)` of them.
+
+    The learner's reference pass has no gradient, but must round as the policy's does.
+    """
     # In bfloat16, the backward pass of the CPU's fused kernel takes several times as long as plain products.
-    if not (spec.softcap or (q.is_cpu and q.dtype == torch.bfloat16 and q.requires_grad)):
+    if not (spec.softcap or (q.is_cpu and q.dtype == torch.bfloat16 and for_learner)):
         return _fused(q, k, v, spec)
     parts, end = [], len(k) - len(q)
     for queries in q.split(QUERIES_AT_ONCE):
