@@ -51,8 +51,9 @@ def _best_rival(results: dict[str, Any]) -> tuple[int, bool, str]:
         (row["noise_against_pairs"], row["group_size"], own / work[0]) for row, own in zip(rows, work, strict=False)
     ]
     rivals = [(n["value"] * cost, size, n, cost) for n, size, cost in noises[1:] if n["high"] and (n["value"] or 0) > 0]
-    if not rivals or not rows[0]["noise"]["high"]:  # the signal may be 0
-        return 2, False, "This rests on the ties alone: the gradients' noise could not be compared between group sizes."
+    if not rivals or not rows[0]["noise"]["high"]:
+        hint = " The mean gradient cannot be told from 0: raise --prompts." * bool(rows[1:])
+        return 2, False, f"This rests on the ties alone, not on the noise of larger groups.{hint}"
     share, size, noise, cost = min(rivals)
     sentence = (
         f"Of larger groups, {size} does best: {noise['value']:.0%} of the noise of pairs for the same rollouts, "

@@ -1,4 +1,4 @@
-"""Covariance and variance of gradients, as traces, from at most six gradients a prompt.
+"""Covariance and variance of gradients, as traces, from a few gradients a prompt.
 
 A group's gradient is X = 1/G sum_i A_i g_i. Its advantages sum to 0, so both X and |X|^2 are sums over pairs of
 rollouts, of terms in g_i - g_j. A few pairs, each divided by its chance of being picked, estimate those sums without
@@ -23,6 +23,7 @@ from twogrpo.studies.bootstrap import Bootstrap, estimate, ratio
 Gradients = Mapping[int, np.ndarray]  # of one prompt, by rollout
 
 PICKED = 2  # of the better rollouts, and of the worse
+PAIRS = 4  # of the second half, for the observed variance; most tie and need no gradient
 FEWEST = 4  # prompts with a contrast, or batches, that make a variance
 SUBSETS = 2000  # beyond this many, a sample of them stands for all
 
@@ -34,10 +35,15 @@ def _sides(rewards: Rewards) -> tuple[list[int], list[int]]:
     return [i for i, a in judged if a > 0], [i for i, a in judged if a <= 0]
 
 
+def _held_out_pairs(rewards: Rewards) -> list[dict[int, float]]:
+    """Each as its rollouts' advantages, where they have any."""
+    starts = range(len(rewards) // 2, len(rewards) - 1, 2)[:PAIRS]
+    return [{i: a for i, a in enumerate(advantages(rewards[start : start + 2]), start) if a} for start in starts]
+
+
 def rollouts_needed(rewards: Rewards) -> list[int]:
-    """Those picked from the first half, and the second half's first pair unless it ties."""
-    (better, worse), half = _sides(rewards), len(rewards) // 2
-    return better[:PICKED] + worse[:PICKED] + [half, half + 1] * (not is_tied(rewards[half : half + 2]))
+    better, worse = _sides(rewards)
+    return better[:PICKED] + worse[:PICKED] + [i for pair in _held_out_pairs(rewards) for i in pair]
 
 
 def enough_contrasts(rewards: Sequence[Rewards]) -> bool:
@@ -88,18 +94,20 @@ def gradient_statistics(rewards: Sequence[Rewards], gradients: Sequence[Gradient
         figures["noise_against_pairs"] = ratio(noise[size], noise[2])
         by_size.append({"group_size": size, **{name: estimate(values) for name, values in figures.items()}})
 
-    contrasts = [zip(advantages(own[half : half + 2]), (half, half + 1), strict=True) for own in rewards]
-    pairs = np.array([sum((a * g[i] / 2 for a, i in c if a), zero) for c, g in zip(contrasts, gradients, strict=True)])
+    held_out = list(zip(map(_held_out_pairs, rewards), gradients, strict=True))
+    pairs = np.array([[sum((a * g[i] / 2 for i, a in pair.items()), zero) for pair in own] for own, g in held_out])
     by_batch = []
     for prompts in (2**power for power in range((len(pairs) // FEWEST).bit_length())):
-        batches = pairs[: len(pairs) // prompts * prompts].reshape(-1, prompts, len(zero)).mean(1)
-        over_batches = Bootstrap(len(batches))
-        observed = over_batches.mean(np.square(batches).sum(1)) - over_batches.product_of_means(batches, batches)
+        batches = pairs[: len(pairs) // prompts * prompts].reshape(-1, prompts, *pairs.shape[1:]).mean(1)
+        over = Bootstrap(len(batches))
+        visits = batches.swapaxes(0, 1)  # a batch has one pair of each of its prompts
+        observed = np.mean([over.mean(np.square(v).sum(1)) - over.product_of_means(v, v) for v in visits], 0)
         predicted = variance[2] * ROLLOUTS_PER_UPDATE / (2 * prompts)
         by_batch.append({"rollouts": 2 * prompts, "predicted": estimate(predicted), "observed": estimate(observed)})
     return {
         "prompts": len(rewards),
         "completions": sum(map(len, gradients)),
+        "useful_pairs": sum(bool(pair) for own, _ in held_out for pair in own),
         "control_variate": _control_variate(rewards, gradients),
         "rollouts_per_update": ROLLOUTS_PER_UPDATE,
         "group_sizes": by_size,

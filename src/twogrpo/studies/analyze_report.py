@@ -166,7 +166,8 @@ def _add_gradients(page: Page, gradients: Results) -> None:
         f"From {gradients['completions']} completions of {gradients['prompts']} prompts. g+ and g- are the gradients "
         "of a right and a wrong answer (above its prompt's mean reward, or not). Variances and covariances are "
         "traces. Signal is the squared length of the mean gradient. Advantages grow with the group size, so compare "
-        "group sizes by their noise: variance / signal."
+        f"group sizes by their noise: variance / signal. The observed variance rests on {gradients['useful_pairs']} "
+        "held-out pairs that do not tie."
     )
     rows, batches, update = gradients["group_sizes"], gradients["batch_sizes"], gradients["rollouts_per_update"]
     sizes, rollouts = [row["group_size"] for row in rows], [row["rollouts"] for row in batches]
