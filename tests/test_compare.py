@@ -124,13 +124,13 @@ def test_a_comparison_resumes_grows_and_refuses_changes(settings):
     output, train = settings["output"], Recording()
 
     def interrupted(completions, **_):
-        if (output / "4/seed-0/metrics.jsonl").exists():
+        if not train.runs and (output / "4/seed-0/metrics.jsonl").exists():
             raise KeyboardInterrupt
         return lowercase_first(completions)
 
-    interrupted.__name__ = lowercase_first.__name__
+    settings["reward"] = interrupted
     with pytest.raises(KeyboardInterrupt):
-        twogrpo.compare(**settings | {"reward": interrupted})
+        twogrpo.compare(**settings)
     assert list(json.loads((output / "summary.json").read_text())["methods"]) == ["2"]
     assert (output / "4/seed-0/checkpoints/step-000001").exists()
 

@@ -32,6 +32,23 @@ result = twogrpo.train(
 [algebra] = twogrpo.grade([{"answer": "2", "completion": r"\boxed{\sqrt{4}}"}])  # only a worker can tell
 print(json.dumps({"metrics": result.metrics, "seen": len(seen), "algebra": algebra["reward"]}))
 """
+INTERRUPT = """
+import gc, os, signal, time, torch
+
+def press_stop(metrics):
+    if metrics["step"] == 3:
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(10)
+
+settings = dict(model=MODEL, data=rows, reward=rewards, output="run", steps=5, prompts_per_step=4, max_new_tokens=4)
+try:
+    twogrpo.train(**settings, callback=press_stop)
+except KeyboardInterrupt as error:
+    kept = error
+weights = sum(type(thing) is torch.nn.Parameter for thing in gc.get_objects())
+result = twogrpo.train(**settings)
+print(weights, len(result.metrics), type(result.generate("Half of 8?")).__name__)
+"""
 
 
 def cells(model_folder, folder):
@@ -46,6 +63,10 @@ def run_notebook(sources, folder):
     return [cell.outputs for cell in notebook.cells]
 
 
+def printed_to(stream, outputs):
+    return "".join(output.text for output in outputs if output.get("name") == stream)
+
+
 def assert_every_reward_counted(printed):
     report = json.loads(printed)
     assert (report["seen"], report["algebra"], len(report["metrics"])) == (16, 1, 2)
@@ -56,8 +77,10 @@ def assert_every_reward_counted(printed):
 
 def test_rewards_defined_in_a_jupyter_kernel(model_folder, tmp_path):
     running = "import asyncio\nassert asyncio.get_running_loop()\nawait asyncio.sleep(0)"
-    outputs = run_notebook([running, *cells(model_folder, tmp_path)], tmp_path)
-    assert_every_reward_counted("".join(output.text for output in outputs[-1] if output.get("name") == "stdout"))
+    *_, trained, interrupted = run_notebook([running, *cells(model_folder, tmp_path), INTERRUPT], tmp_path)
+    assert_every_reward_counted(printed_to("stdout", trained))
+    assert "step 2/2  reward" in printed_to("stderr", trained) and "\x1b" not in printed_to("stderr", trained)
+    assert "saved at step 3" in printed_to("stderr", interrupted) and printed_to("stdout", interrupted) == "0 5 str\n"
 
 
 def test_a_script_without_a_main_guard_runs_once(model_folder, tmp_path):
