@@ -250,6 +250,7 @@ def sample_as_a_rank(folder):
     sampler, requests = start(policy), make_requests(2 + 3 * rank)
     worst = [gaps(plain, requests, generate(sampler, requests)).max().item() for _ in range(2 + rank)]
     del sampler
+    gc.collect()
     torch.distributed.barrier()
     Path(folder, f"{rank}.json").write_text(json.dumps(worst))
 

@@ -56,7 +56,9 @@ class VllmSampler:
             except Exception as error:  # of any kind, where it does not know a model or its install is broken
                 raise UserError(f"vLLM cannot start. {WITHOUT_VLLM} The cause: {error!r}") from error
         gc.unfreeze()  # vLLM froze every object, ours too
-        weakref.finalize(self, self.engine.model_executor.shutdown)  # the engine's own would end torchrun's group too
+        if _is_one_of_ranks():  # a collected engine shuts itself down, which would end the job's process group too
+            self.engine.engine_core._finalizer.detach()
+            weakref.finalize(self, self.engine.model_executor.shutdown)
         self._compare_with_policy()
 
     @torch.no_grad()
