@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from twogrpo import defaults, naming, sources
+from twogrpo import defaults, naming, ranks, sources
 from twogrpo.config import (
     AnalyzeConfig,
     DataConfig,
@@ -37,6 +37,8 @@ if Path("/sys/kernel/mm/transparent_hugepage").exists():
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
+@ranks.joined()
+@ranks.together()
 def train(recipe: str | Path | None = None, *, callback: Callback | None = None, **settings: Any) -> "Result":
     """Train a model, or continue the run in `output`. The keywords are the flags of `twogrpo train`.
 
@@ -55,6 +57,8 @@ def train(recipe: str | Path | None = None, *, callback: Callback | None = None,
         return run_training(Job(config, problems, fingerprint(problems), held_out, grader, callback), folder)
 
 
+@ranks.joined()
+@ranks.together()
 def dpo(recipe: str | Path | None = None, *, callback: Callback | None = None, **settings: Any) -> "Result":
     """Train a model on offline pairs, or continue the run in `output`. The keywords are the flags of `twogrpo dpo`."""
     config = build(DpoConfig, over_recipe(recipe, settings))
@@ -79,6 +83,8 @@ def _run_folder(config: RunConfig, inputs: list[Any]) -> Iterator[RunFolder]:
         yield folder
 
 
+@ranks.joined()
+@ranks.together()
 def eval(**settings: Any) -> list[dict[str, Any]]:
     """Score a model. Returns the lines of eval.jsonl. The keywords are the flags of `twogrpo eval`."""
     config = build(EvalConfig, settings)
@@ -132,6 +138,7 @@ def analyze(**settings: Any) -> dict[str, Any]:
 
 def compare(recipe: str | Path | None = None, **settings: Any) -> dict[str, Any]:
     """Train several methods over several seeds, or go on doing so. Returns summary.json."""
+    ranks.refuse("compare")
     return import_module("twogrpo.studies.compare").run_comparison(recipe, settings, train)  # type: ignore[no-any-return]
 
 

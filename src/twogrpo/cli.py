@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import Any, Literal, get_args, get_origin
 
-from twogrpo import api
+from twogrpo import api, ranks
 from twogrpo.config import (
     AnalyzeConfig,
     CompareConfig,
@@ -89,6 +89,11 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _say(text: str, is_error: bool = False) -> None:
+    if ranks.speaks():
+        print(text, file=sys.stderr if is_error else sys.stdout)
+
+
 def _run(arguments: list[str] | None) -> None:
     parsed, unknown = _parser().parse_known_args(arguments)
     settings = vars(parsed)
@@ -98,12 +103,14 @@ def _run(arguments: list[str] | None) -> None:
     if unknown:
         name = unknown[0].partition("=")[0].lstrip("-").replace("-", "_")
         raise unknown_setting(name, COMMANDS[verb].model_fields, as_flag=True)
+    if verb not in ("train", "dpo", "eval"):
+        ranks.refuse(verb)
     match verb:
         case "train" | "dpo":
             result = getattr(api, verb)(**settings)
-            print(training_summary(result.output, result.evaluations, result.best_step))
+            _say(training_summary(result.output, result.evaluations, result.best_step))
         case "eval":
-            print(evaluation_summary(api.eval(**settings)))
+            _say(evaluation_summary(api.eval(**settings)))
         case "data" | "grade":
             rows, encode = getattr(api, verb)(**settings), json.JSONEncoder(default=describe).encode
             sys.stdout.writelines(encode(row) + "\n" for row in rows)
@@ -121,6 +128,7 @@ class _Warnings(logging.Handler):
         print(printable(f"warning: {record.getMessage()}"), file=sys.stderr)  # the live display redirects this
 
 
+@ranks.joined()
 def main(arguments: list[str] | None = None) -> int:
     logging.getLogger("twogrpo").handlers = [_Warnings(logging.WARNING)]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -128,10 +136,10 @@ def main(arguments: list[str] | None = None) -> int:
         _run(arguments)
         sys.stdout.flush()
     except UserError as error:
-        print(printable(f"error: {error}"), file=sys.stderr)
+        _say(printable(f"error: {error}"), is_error=True)
         return 2
     except KeyboardInterrupt:
-        print("Interrupted. To continue a training run, repeat the command without --overwrite.", file=sys.stderr)
+        _say("Interrupted. To continue a training run, repeat the command without --overwrite.", is_error=True)
         return 130
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -7,6 +7,7 @@ import platform
 import psutil
 import torch
 
+from twogrpo import ranks
 from twogrpo.errors import UserError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
@@ -18,6 +19,13 @@ def choose_device(name: str = "auto") -> torch.device:
         name = next(kind for kind, present in available.items() if present)
     if not available[name]:
         raise UserError(f"torch finds no {name} device here. Leave --device out to use the best one present.")
+    if ranks.count() > 1 and name != "cpu":
+        if ranks.on_this_node() > torch.cuda.device_count():
+            raise UserError(
+                f"torchrun started {ranks.on_this_node()} ranks on a node with {torch.cuda.device_count()} CUDA "
+                "devices. Give each rank a GPU with --nproc-per-node gpu, or add --device cpu."
+            )
+        torch.cuda.set_device(ranks.launched("LOCAL_RANK"))
     return torch.device(name, torch.cuda.current_device()) if name == "cuda" else torch.device(name)
 
 
@@ -46,7 +54,7 @@ def free_bytes(device: torch.device) -> int:
         return int(allowed) - torch.cuda.memory_allocated(device)
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    return psutil.virtual_memory().available
+    return psutil.virtual_memory().available // ranks.on_this_node()
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:

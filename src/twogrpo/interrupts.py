@@ -5,6 +5,8 @@ import signal
 import threading
 from typing import Any, Self
 
+from twogrpo import ranks
+
 log = logging.getLogger("twogrpo")
 
 
@@ -27,16 +29,20 @@ class Interrupts:
     def _handle(self, number: int, _: object) -> None:
         if not self.held:
             self.held = self.pending = True  # for the save that follows
+            ranks.interrupt()
+        elif self.pending and number == signal.SIGINT:
             raise KeyboardInterrupt
-        if self.pending and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        self.pending = True
-        log.warning("Stopping as soon as this step is saved. Ctrl-C now would go back to the last checkpoint.")
+        else:
+            self.pending = True
+            log.warning("Stopping as soon as this step is saved. Ctrl-C now would go back to the last checkpoint.")
 
     def hold(self) -> None:
         self.held = True
 
     def release(self) -> None:
-        if self.pending:
+        if any(ranks.gather(self.pending)):
+            self.pending = True
             raise KeyboardInterrupt
-        self.held = False
+        self.held = self.pending
+        if self.pending:  # it came while the ranks compared
+            ranks.interrupt()

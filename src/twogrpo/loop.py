@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from twogrpo import defaults, resume
+from twogrpo import defaults, ranks, resume
 from twogrpo.config import RunConfig, TrainConfig
 from twogrpo.errors import UserError
 from twogrpo.hardware import choose_device, choose_dtype, dtype_name, give_back_memory
 from twogrpo.interrupts import Interrupts
-from twogrpo.model import Chat, Lora, adapter_config, load_policy
+from twogrpo.memory import check_fits
+from twogrpo.model import Chat, Lora, Policy, adapter_config, load_policy
 from twogrpo.pair_trainer import PairTrainer
 from twogrpo.problems.prompts import MATH_INSTRUCTION
 from twogrpo.report import write_report
@@ -86,9 +87,9 @@ def _load_chat(job: Job) -> Chat:
 def _make_trainer(job: Job, config: RunConfig, chat: Chat) -> Stepper:
     lora = Lora(config.lora_rank, config.lora_alpha, config.seed) if config.lora_rank else None
     device = choose_device(config.device)
-    policy = load_policy(
-        config.model, device, choose_dtype(config.dtype, device), lora=lora, trusted=config.trust_remote_code
-    )
+    dtype = choose_dtype(config.dtype, device)
+    shard = check_fits(config, device, dtype)
+    policy = load_policy(config.model, device, dtype, lora=lora, trusted=config.trust_remote_code, shard=shard)
     if isinstance(config, TrainConfig):
         assert job.grader
         return Trainer(config, policy, chat, job.grader, job.data)
@@ -100,7 +101,7 @@ class _Run:
 
     def __init__(self, job: Job, folder: RunFolder) -> None:
         self.job, self.folder, self.interrupts = job, folder, Interrupts()
-        checkpoint = None if job.config.overwrite else resume.find_checkpoint(folder.path)
+        checkpoint = None if job.config.overwrite else ranks.from_first(lambda: resume.find_checkpoint(folder.path))
         state = checkpoints.read_state(checkpoint) if checkpoint else None
         saved = defaults.saved_config(folder.path) if checkpoint else None
         config, device = _with_rank_of_adapter(job.config), choose_device(job.config.device)
@@ -113,6 +114,7 @@ class _Run:
 
         self.trainer = trainer = _make_trainer(job, config, chat)
         self.hashes = resume.hash_model(trainer.policy, trainer.chat) | resume.hash_columns(config, job.data)
+        ranks.check_same((job.fingerprint, self.hashes), "data or model")
         if checkpoint and state:
             resume.check_unchanged(folder.path, state, self.hashes)
             checkpoints.load(checkpoint, trainer.policy, trainer.learner.optimizer)
@@ -141,14 +143,12 @@ class _Run:
         self.state = None
 
     def train(self) -> RunConfig:
-        trainer, folder = self.trainer, self.folder
-        trackers = Trackers(self.config.log_to, folder.path, self._recipe(), trainer.steps_done + 1)
+        trainer, folder, log_to = self.trainer, self.folder, [] if ranks.rank() else self.config.log_to
+        trackers = Trackers(log_to, folder.path, self._recipe(), trainer.steps_done + 1)
         with self.interrupts, trackers:
             try:
-                with Display() as display:
-                    display.start(
-                        self.config, trainer.chat, str(trainer.policy.device), len(self.job.data), trainer.steps_done
-                    )
+                with ranks.together(), Display() as display:
+                    display.start(self.config, trainer.chat, trainer.policy, len(self.job.data), trainer.steps_done)
                     trainer.on_progress = display.sampling
                     self._evaluate_if_due(display, trackers)
                     while trainer.steps_done < trainer.steps:
@@ -160,7 +160,7 @@ class _Run:
             try:
                 self._save()
             finally:
-                self._export()  # it may fit on a disk where the checkpoint did not
+                self._export(trainer.policy.unsharded())  # it may fit on a disk where the checkpoint did not
             self._report()
             self.interrupts.release()
         return self.config
@@ -173,10 +173,10 @@ class _Run:
         trackers.step(metrics)
         display.step(metrics)
         self.interrupts.release()
-        if self.job.callback:
+        if self.job.callback and not ranks.rank():
             self.job.callback(dict(metrics))
         self._evaluate_if_due(display, trackers)
-        if self.trainer.steps_done < self.trainer.steps and self._checkpoint_is_due():
+        if self.trainer.steps_done < self.trainer.steps and ranks.from_first(self._checkpoint_is_due):
             self.interrupts.hold()
             self._save()
             if time.monotonic() - self.reported_at > SECONDS_BETWEEN_REPORTS:
@@ -187,7 +187,7 @@ class _Run:
         config, step = self.config, self.trainer.steps_done
         if step not in (0, config.steps) and not (config.eval_every and step % config.eval_every == 0):
             return
-        done = {line["data"] for line in self.folder.evaluations() if line["step"] == step}
+        done = {line["data"] for line in ranks.from_first(self.folder.evaluations) if line["step"] == step}
         for name, data in self.job.held_out.items():
             if name not in done:
                 display.evaluating(name)
@@ -203,8 +203,12 @@ class _Run:
             return True
         return step % every == 0 if every else time.monotonic() - self.saved_at > SECONDS_BETWEEN_CHECKPOINTS
 
+    @ranks.together()
     def _save(self) -> None:
-        if self.state and self.state.step != self.saved_step:
+        is_new = self.state is not None and self.state.step != self.saved_step
+        if self.trainer.policy.shards > 1:
+            is_new = all(ranks.gather(is_new))
+        if self.state and is_new:
             self.folder.write_config(self._recipe())
             checkpoints.save(self.folder, self.state, self.trainer.policy, self.trainer.learner.optimizer)
             self.saved_step, self.saved_at = self.state.step, time.monotonic()
@@ -221,6 +225,7 @@ class _Run:
         if self.saved_step:
             log.warning("The run is saved at step %d.", self.saved_step)
 
+    @ranks.on_first
     def _report(self) -> None:
         try:
             check_replaceable(self.folder.path / "report.html")
@@ -230,8 +235,9 @@ class _Run:
             log.warning("There is no new report. %s", error)
         self.reported_at = time.monotonic()
 
-    def _export(self) -> None:
-        policy, card = self.trainer.policy, model_card(self.folder.path, self._state())
+    @ranks.on_first
+    def _export(self, policy: Policy) -> None:
+        card = model_card(self.folder.path, self._state())
         with self.folder.replacing("model") as path, policy.using(policy.masters):  # 16 bits would lose small updates
             # A frozen vision tower is in the compute precision, in which transformers would then load everything.
             save_model(policy.adapter or policy.model.float(), self.trainer.chat, card, path)

@@ -43,8 +43,10 @@ def hash_model(policy: Policy, chat: Chat) -> dict[str, str]:
     """Of the model as it was loaded. A new adapter's random half is not the user's."""
     weights = xxh3_128()
     for name, parameter in sorted(policy.model.named_parameters()):
-        if "lora_A" not in name:
-            weights.update(parameter.detach().flatten().view(torch.uint8).cpu().numpy().data)
+        if "lora_A" not in name:  # FSDP could not free memory that NumPy has seen
+            weights.update(
+                parameter.detach().flatten().view(torch.uint8).to("cpu", copy=policy.shards > 1).numpy().data
+            )
     text = json.dumps([chat.tokenizer.chat_template, chat.tokenizer.get_vocab()], sort_keys=True)
     return {
         "the model's weights": weights.hexdigest(),

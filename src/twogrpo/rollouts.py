@@ -4,7 +4,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import cycle
+from statistics import fmean
 
+from twogrpo import ranks
 from twogrpo.config import EvalConfig, TrainConfig
 from twogrpo.errors import UnusableRow, UserError
 from twogrpo.learning import is_tied
@@ -57,7 +60,17 @@ class GroupSampler:
     def sample(
         self, draws: Sequence[Draw], size: int, sampling: Sampling, step: int = 0, steps: int = 0
     ) -> tuple[list[Group], dict[str, float]]:
-        """Graded groups in the order of the draws, and the grader's metrics."""
+        """Graded groups in the order of the draws, and the grader's metrics. Each rank samples its share."""
+        with ranks.apart():
+            own, metrics = self._sample(draws[ranks.rank() :: ranks.count()], size, sampling, step, steps)
+        shares = ranks.gather(([group.rollouts for group in own], metrics))
+        turns = cycle([iter(share) for share, _ in shares])
+        groups = [Group(draw.problem, draw.tokens, next(next(turns))) for draw in draws]
+        return groups, merge_metrics([(len(share), metrics) for share, metrics in shares])
+
+    def _sample(
+        self, draws: Sequence[Draw], size: int, sampling: Sampling, step: int, steps: int
+    ) -> tuple[list[Group], dict[str, float]]:
         sampling = replace(sampling, stop_tokens=self.stop_tokens, find_stop=self.stops.find if self.stops else None)
         groups = [Group(draw.problem, draw.tokens, []) for draw in draws]
         requests = [
@@ -78,6 +91,15 @@ class GroupSampler:
                     yield groups[number]
 
         return groups, self.grader.grade(finished_groups(), step=step, max_steps=steps)
+
+
+def merge_metrics(parts: Sequence[tuple[int, dict[str, float]]]) -> dict[str, float]:
+    """From the grader's metrics for so many groups each. Its counts are ints, and its means floats."""
+    merged = {}
+    for name in dict.fromkeys(name for _, metrics in parts for name in metrics):
+        sizes, values = zip(*((size, metrics[name]) for size, metrics in parts if name in metrics), strict=True)
+        merged[name] = sum(values) if isinstance(values[0], int) or len(values) == 1 else fmean(values, sizes)
+    return merged
 
 
 def resample(

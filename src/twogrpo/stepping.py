@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from twogrpo.budget import plan_budget
+from twogrpo.budget import agree_on, plan_budget
 from twogrpo.config import RunConfig
 from twogrpo.learning import Learner, Objective
 from twogrpo.model import Chat, Policy
@@ -52,6 +52,7 @@ class Stepper(ABC):
         sampled_at = time.perf_counter()
         lr = self.lr * min(1.0, number / max(1, self.settings.warmup_steps))
         learned = self.learner.learn(batch, self.per_update, lr)
+        agree_on(self.budget)
         self.steps_done, end = number, time.perf_counter()
         ours = {"step": number, **learned, "lr": lr, "left_out": len(self.stream.left_out)}
         ours |= {"sample_seconds": sampled_at - start, "learn_seconds": end - sampled_at, "seconds": end - start}

@@ -1,6 +1,5 @@
 """GRPO's part of a step: sample, grade, and choose the groups to learn from."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from statistics import fmean
@@ -10,7 +9,7 @@ from twogrpo.learning import Objective, is_tied
 from twogrpo.model import Chat, Policy
 from twogrpo.prompt_stream import Draw, PromptStream
 from twogrpo.rewards import Grader, literal_answer
-from twogrpo.rollouts import GroupSampler, resample
+from twogrpo.rollouts import GroupSampler, merge_metrics, resample
 from twogrpo.sampling import Sampling
 from twogrpo.sources import data_weights
 from twogrpo.stepping import Metrics, Stepper
@@ -33,12 +32,11 @@ class Trainer(Stepper):
     def _collect(self) -> tuple[list[Group], list[Group], Metrics]:
         config, sampled, answered = self.config, [], []
         sampling = Sampling(temperature=config.temperature)
-        grader_metrics: dict[str, list[float]] = defaultdict(list)
+        grader_metrics = []
 
         def sample(draws: list[Draw]) -> list[Group]:
             groups, metrics = self.sampler.sample(draws, config.group_size, sampling, self.steps_done, self.steps)
-            for name, value in metrics.items():
-                grader_metrics[name].append(value)
+            grader_metrics.append((len(groups), metrics))
             guided = [self._with_answer(group) for group in groups]
             sampled.extend(groups)
             answered.extend(guided)
@@ -56,8 +54,8 @@ class Trainer(Stepper):
         for source in sorted({group.problem.data_set for group in sampled} - {""}):
             own = _describe([group for group in sampled if group.problem.data_set == source], config.tie_margin)
             metrics |= {f"source/{source}/{name}": own[name] for name in ("reward", "rollouts", "tied_share")}
-        for name, rounds in grader_metrics.items():  # the grader's counts are ints, and its means floats
-            metrics.setdefault(name, sum(rounds) if isinstance(rounds[0], int) else fmean(rounds))
+        for name, value in merge_metrics(grader_metrics).items():
+            metrics.setdefault(name, value)
         return batch, sampled, metrics
 
     def _with_answer(self, group: Group) -> Group | None:

@@ -45,6 +45,9 @@ class _Learning(Settings):
     log_to: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(as_list), MAY_CHANGE] = Field(
         [], description="also send the metrics to tensorboard or wandb"
     )
+    shard: Annotated[bool | None, MAY_CHANGE] = Field(
+        None, description="under torchrun, spread weights and optimiser over the ranks (default: if they do not fit)"
+    )
     recompute_above: int | None = Field(
         None, ge=0, description="larger micro-batches recompute their activations (default: from the memory)"
     )

@@ -6,7 +6,6 @@ from functools import partial
 
 import torch
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from twogrpo.kernels import has_triton
 from twogrpo.model import Policy
@@ -16,7 +15,7 @@ COMPILE_FROM_PARAMETERS = 400_000_000  # a smaller model is done learning before
 
 class Layers:
     def __init__(self, policy: Policy) -> None:
-        layers = [module for module in policy.decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+        self.policy, layers = policy, policy.layers
         self.forwards = {layer: layer.forward for layer in layers}
         if policy.packs and has_triton(policy.device) and policy.model.num_parameters() >= COMPILE_FROM_PARAMETERS:
             # Fuses norms, rope and activations. All layers share one compilation.
@@ -26,7 +25,8 @@ class Layers:
     def learning(self, recompute: bool) -> Iterator[None]:
         """Only for a while, since the sampler may run the same modules."""
         for layer, forward in self.forwards.items():
-            layer.forward = partial(checkpoint, forward, use_reentrant=False) if recompute else forward
+            forward = partial(checkpoint, forward, use_reentrant=False) if recompute else forward
+            layer.forward = self.policy.gated(forward, layer)
         try:
             yield
         finally:

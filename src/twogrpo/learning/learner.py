@@ -2,18 +2,33 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import chain
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from twogrpo import ranks
 from twogrpo.errors import UserError
 from twogrpo.hardware import is_out_of_memory, release_memory
 from twogrpo.learning.layers import Layers
 from twogrpo.learning.logprobs import MicroBatch, split_into_micro_batches
-from twogrpo.learning.losses import Loss, Objective, Sums, Unit, means, metric_names, units_to_learn
+from twogrpo.learning.losses import (
+    Loss,
+    Objective,
+    Sample,
+    Sums,
+    Unit,
+    filler,
+    means,
+    metric_names,
+    own_share,
+    units_to_learn,
+)
 from twogrpo.model import Policy
 from twogrpo.types import Budget, Group
 
@@ -51,7 +66,8 @@ class Learner:
     def learn(self, groups: Sequence[Group], groups_per_update: int, lr: float) -> dict[str, float | None]:
         """One sampling step's updates, and their metrics."""
         batches = (groups[start : start + groups_per_update] for start in range(0, len(groups), groups_per_update))
-        updates = [update for batch in batches if (update := self._update(batch, lr))]
+        with self.policy.scattered():
+            updates = [update for batch in batches if (update := self._update(batch, lr))]
         applied = [update for update in updates if math.isfinite(update.grad_norm)]
         metrics = {
             "logprob_gap": applied[0].means.get("logprob_gap") if applied else None,  # later ones are off policy
@@ -86,56 +102,85 @@ class Learner:
         """Leave one update's gradient, times `loss_scale`, on the masters. None if no rollout has a gradient."""
         units = units_to_learn(groups, self.objective)
         while units:
+            tokens, sums = _total(self._accumulate(units))
+            norm = self._sum_gradients() / self.loss_scale
+            if math.isfinite(norm) or self.loss_scale == 1:
+                scored = sum(len(sample.rollout.tokens) for unit in units for sample in unit)
+                return Update(tokens, scored, means(sums, units), norm)
+            self.loss_scale /= 2
+        return None
+
+    def _accumulate(self, units: list[Unit]) -> list[tuple[int, Sums]]:
+        """The gradient of this rank's share, in smaller micro-batches if need be."""
+        while True:
             self.policy.model.zero_grad()
             self.optimizer.zero_grad()
             try:
-                update = self._accumulate(units)
+                return self._passes(units, self._backward)
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
                 self._shrink(error)
-            else:
-                if math.isfinite(update.grad_norm) or self.loss_scale == 1:
-                    return update
-                self.loss_scale /= 2
             release_memory(self.policy.device)
-        return None
+
+    def _backward(self, loss: Loss) -> Sums:
+        with self.layers.learning(recompute=len(loss.batch.pack.tokens) > self.budget.recompute_above):
+            return loss.backward(self.loss_scale * self.policy.shards)  # FSDP takes the mean over the ranks
 
     def _gradients(self) -> list[Tensor]:
         return [master.grad for master in self.policy.masters.values() if master.grad is not None]
 
-    def _losses(self, units: list[Unit]) -> Iterator[Loss]:
-        policy, temperature = self.policy, self.objective.temperature
-        sequences = [unit[0].prompt + [token for sample in unit for token in sample.rollout.tokens] for unit in units]
-        for indices in split_into_micro_batches(policy, sequences, self.budget.micro_batch_tokens):
-            samples = [sample for index in indices for sample in units[index]]
-            batch = MicroBatch(policy, [s.prompt for s in samples], [s.rollout.tokens for s in samples], temperature)
-            reference = None
-            if self.reference:
-                with policy.using(self.reference), self.layers.learning(recompute=False):
-                    reference = batch.logprobs()
-            yield Loss(self.objective, samples, batch, reference)
+    def _sum_gradients(self) -> float:
+        """Over the ranks, unless FSDP has done so. Returns the norm."""
+        if ranks.count() > self.policy.shards:
+            masters = list(self.policy.masters.values())
+            used = zip(*ranks.gather([master.grad is not None for master in masters]), strict=True)
+            for master, on_ranks in zip(masters, used, strict=True):
+                if master.grad is None and any(on_ranks):
+                    master.grad = torch.zeros_like(master)
+            with ranks.lockstep():
+                for work in [torch.distributed.all_reduce(gradient, async_op=True) for gradient in self._gradients()]:
+                    work.wait()
+        with ranks.lockstep():
+            norm: Any = torch.nn.utils.get_total_norm(self._gradients())
+            return float(norm.full_tensor() if self.policy.shards > 1 else norm)
 
-    def _accumulate(self, units: list[Unit]) -> Update:
-        sums, tokens = [], 0
-        for loss in self._losses(units):
-            tokens += (size := len(loss.batch.pack.tokens))
-            with self.layers.learning(recompute=size > self.budget.recompute_above):
-                sums.append(loss.backward(self.loss_scale))
-        scored = sum(len(sample.rollout.tokens) for unit in units for sample in unit)
-        norm = torch.nn.utils.get_total_norm(self._gradients()).item() / self.loss_scale
-        return Update(tokens, scored, means(_total(sums), units), norm)
+    def _passes(self, units: list[Unit], run: Callable[[Loss], Sums]) -> list[tuple[int, Sums]]:
+        """The tokens and the sums of each micro-batch of this rank's share."""
+        own, is_sharded = own_share(units), self.policy.shards > 1
+        sequences = [unit[0].prompt + [token for sample in unit for token in sample.rollout.tokens] for unit in own]
+        packs = split_into_micro_batches(self.policy, sequences, self.budget.micro_batch_tokens)
+        batches = [[sample for index in indices for sample in own[index]] for indices in packs]
+        if is_sharded:  # every pass needs every rank's shards
+            batches += [filler(units[0])] * (max(ranks.gather(len(packs))) - len(packs))
+        with ranks.lockstep() if is_sharded else nullcontext():
+            return [(len(loss.batch.pack.tokens), run(loss)) for loss in map(self._loss, batches)][: len(packs)]
+
+    def _loss(self, samples: list[Sample]) -> Loss:
+        policy, temperature, reference = self.policy, self.objective.temperature, None
+        batch = MicroBatch(policy, [s.prompt for s in samples], [s.rollout.tokens for s in samples], temperature)
+        if self.reference:
+            with policy.using(self.reference), self.layers.learning(recompute=False):
+                reference = batch.logprobs()
+        return Loss(self.objective, samples, batch, reference)
 
     def measure(self, groups: Sequence[Group]) -> dict[str, float]:
         """The means that an update would report, without a gradient."""
-        units, sums = units_to_learn(groups, self.objective), []
-        for loss in self._losses(units):
-            with self.layers.learning(recompute=False):
-                sums.append(loss.sums(loss.batch.logprobs()))
-        return means(_total(sums), units)
+        units = units_to_learn(groups, self.objective)
+        with self.policy.scattered():
+            return means(_total(self._passes(units, self._forward))[1], units)
+
+    def _forward(self, loss: Loss) -> Sums:
+        with self.layers.learning(recompute=False):
+            return loss.sums(loss.batch.logprobs())
 
     def _shrink(self, error: Exception) -> None:
         budget = self.budget
+        if self.policy.shards > 1:  # the other ranks wait within a layer
+            raise UserError(
+                f"Out of memory while learning with sharded weights. Repeat the command with --micro-batch-tokens "
+                f"{max(1, budget.micro_batch_tokens // 2)} --recompute-above 0, or on more GPUs."
+            ) from error
         if budget.micro_batch_tokens == 1:
             raise UserError(
                 "Out of memory while learning from a single rollout. Lower --max-new-tokens, or use --lora-rank."
@@ -143,9 +188,14 @@ class Learner:
         budget.micro_batch_tokens //= 2
         budget.recompute_above = min(budget.recompute_above // 2, budget.micro_batch_tokens)
         log.warning(
-            "Out of memory while learning; going on with micro-batches of %d tokens.", budget.micro_batch_tokens
+            "Out of memory while learning; going on with micro-batches of %d tokens.",
+            budget.micro_batch_tokens,
+            extra={"of_this_rank": True},
         )
 
 
-def _total(sums: list[Sums]) -> dict[str, float]:
-    return {name: torch.stack([part[name] for part in sums]).sum().item() for name in sums[0]}
+def _total(passes: list[tuple[int, Sums]]) -> tuple[int, dict[str, float]]:
+    """Over the micro-batches of all ranks."""
+    own = [(tokens, {name: value.item() for name, value in sums.items()}) for tokens, sums in passes]
+    tokens, sums = zip(*chain.from_iterable(ranks.gather(own)), strict=True)
+    return sum(tokens), {name: sum(part[name] for part in sums) for name in sums[0]}

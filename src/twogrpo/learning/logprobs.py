@@ -48,6 +48,9 @@ class MicroBatch:
         self.targets = torch.tensor(np.concatenate(completions), device=policy.device)
 
     def _features(self) -> Tensor:
+        return self.policy.gated(self._forward)()  # type: ignore[no-any-return]
+
+    def _forward(self) -> Tensor:
         """What the head turns into logits; on the plain path, the logits themselves."""
         if self.policy.packs:
             return self.policy.hidden_states(self.pack).index_select(0, self.rows)

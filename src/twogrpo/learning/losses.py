@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from twogrpo import ranks
 from twogrpo.learning.logprobs import MicroBatch
 from twogrpo.objective import Averaging, advantages, clipped_loss, dpo_loss, kl_penalty, token_weights
 from twogrpo.types import Group, Rollout
@@ -59,6 +61,19 @@ def units_to_learn(groups: Sequence[Group], objective: Objective) -> list[Unit]:
     if objective.beta:
         return [(a, b) if a.advantage > 0 else (b, a) for a, b in zip(samples[::2], samples[1::2], strict=True)]
     return [(sample,) for sample in samples]
+
+
+def own_share(units: list[Unit]) -> list[Unit]:
+    """This rank's, balanced by tokens. A group stays together, so that its prompt is computed once."""
+    groups = [list(group) for _, group in groupby(units, lambda unit: unit[0].prompt)]
+    costs = [len(group[0][0].prompt) + sum(len(s.rollout.tokens) for unit in group for s in unit) for group in groups]
+    return [unit for index in ranks.balanced_share(costs) for unit in groups[index]]
+
+
+def filler(unit: Unit) -> list[Sample]:
+    """The least work that takes as many passes as a unit, and has no gradient."""
+    token = unit[0].rollout.tokens[:1]
+    return [Sample(token, Rollout(token, [], "stop"), 0.0, 0.0)] * len(unit)
 
 
 class Loss:

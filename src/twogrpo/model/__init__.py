@@ -2,7 +2,7 @@
 
 from twogrpo.model.attention import Layout
 from twogrpo.model.chat import Chat
-from twogrpo.model.load import Lora, adapter_config, load_policy
+from twogrpo.model.load import Lora, adapter_config, empty_model, load_policy
 from twogrpo.model.packing import Pack, split_into_packs
 from twogrpo.model.policy import Policy
 from twogrpo.model.stops import StopStrings
@@ -16,6 +16,7 @@ __all__ = [
     "Policy",
     "StopStrings",
     "adapter_config",
+    "empty_model",
     "encode_images",
     "image_token",
     "load_policy",

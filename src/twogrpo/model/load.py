@@ -58,6 +58,22 @@ def vision_config(name: str, trusted: bool = False) -> Any:
     return config if config.model_type in VISION_MODELS else None
 
 
+def empty_model(name: str, trusted: bool = False) -> Any:
+    """On the meta device, so that no weight is read. For an adapter, its base."""
+    adapter = adapter_config(name)
+    with loading(name):
+        config = AutoConfig.from_pretrained(
+            adapter.base_model_name_or_path if adapter else name, trust_remote_code=trusted
+        )
+        sees = config.model_type in VISION_MODELS
+        loader = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+        with torch.device("meta"):
+            model = loader.from_config(config, trust_remote_code=trusted)
+    if sees:
+        _freeze_tower(model)
+    return model
+
+
 def load_policy(
     name: str,
     device: torch.device,
@@ -66,20 +82,23 @@ def load_policy(
     train: bool = True,
     lora: Lora | None = None,
     trusted: bool = False,
+    shard: bool = False,
 ) -> Policy:
     """If `name` is an adapter, that adapter is what trains. Code that comes with it runs only if it is `trusted`."""
     name = str(Path(name).resolve()) if Path(name).is_dir() else name  # an adapter finds its base by this name
     adapter = adapter_config(name)
-    needs_masters = train and not adapter and not lora
+    # Shards become float32 one layer at a time. Until then the weights stay as their file has them.
+    precision = dtype if not train or adapter or lora else "auto" if shard else torch.float32
     with loading(name):
         base = adapter.base_model_name_or_path if adapter else name
         loader = AutoModelForImageTextToText if vision_config(base, trusted) else AutoModelForCausalLM
-        model = loader.from_pretrained(base, dtype=torch.float32 if needs_masters else dtype, trust_remote_code=trusted)
+        model = loader.from_pretrained(base, dtype=precision, trust_remote_code=trusted)
         if adapter:
             from peft import PeftModel
 
             model = PeftModel.from_pretrained(model, name, is_trainable=train, torch_device="cpu")
-    return prepare_policy(model.requires_grad_(False) if not train else model, device, dtype, None if adapter else lora)
+    model = model if train else model.requires_grad_(False)
+    return prepare_policy(model, device, dtype, None if adapter else lora, shard)
 
 
 def _freeze_tower(model: Any) -> str:
@@ -92,7 +111,9 @@ def _freeze_tower(model: Any) -> str:
     return rf".*\.{decoder}\..*_proj"
 
 
-def prepare_policy(model: Any, device: torch.device, dtype: torch.dtype, lora: Lora | None = None) -> Policy:
+def prepare_policy(
+    model: Any, device: torch.device, dtype: torch.dtype, lora: Lora | None = None, shard: bool = False
+) -> Policy:
     targets, sees = "all-linear", model.config.model_type in VISION_MODELS
     if sees:
         targets = _freeze_tower(model.get_base_model() if hasattr(model, "peft_config") else model)
@@ -104,7 +125,9 @@ def prepare_policy(model: Any, device: torch.device, dtype: torch.dtype, lora: L
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(lora.seed)
             model = get_peft_model(model, config)
-    policy = Policy(model.to(device))
+    if shard:
+        from twogrpo.model.sharded import ShardedPolicy
+    policy = ShardedPolicy(model, device, dtype) if shard else Policy(model.to(device))
     # A model's own sampling settings (top-k, penalties) must not reach any rollout.
     special = {f"{kind}_token_id" for kind in ("bos", "eos", "pad")}
     policy.model.generation_config = GenerationConfig(

@@ -1,13 +1,14 @@
 """The model under training: weights in the compute precision, with float32 masters for those that learn."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from twogrpo.model.attention import TOWER_IMPLEMENTATION, Layout
 from twogrpo.model.images import VISION_MODELS
@@ -29,6 +30,7 @@ class Policy:
         self.config = self.model.config.get_text_config()
         self.sees = self.model.config.model_type in VISION_MODELS
         self.decoder = self.model.get_decoder() if self.sees else self.model.base_model
+        self.layers = [module for module in self.decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
         placeholders = (getattr(self.model.config, f"{kind}_token_id", None) for kind in ("image", "video"))
         self.banned = [token for token in placeholders if token is not None and token < self.config.vocab_size]
         self.device: torch.device = self.model.device
@@ -37,6 +39,7 @@ class Policy:
         self.trained: dict[str, nn.Parameter] = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         self.masters: dict[str, Tensor] = dict(self.trained)
         self.version = 0  # counts changes of the weights, for a sampler that keeps a copy
+        self.shards = 1  # over how many ranks the masters are spread
 
     @property
     def packs(self) -> bool:
@@ -73,6 +76,18 @@ class Policy:
         finally:
             for name, parameter in self.trained.items():
                 parameter.data = own[name]
+
+    def gated(self, function: Callable[..., Any], layer: nn.Module | None = None) -> Callable[..., Any]:
+        """A learner's pass through the model, or through one layer, with any shards of its weights brought in."""
+        return function
+
+    def scattered(self) -> AbstractContextManager[None]:
+        """For learning, during which a sharded model cannot sample."""
+        return nullcontext()
+
+    def unsharded(self) -> "Policy":
+        """For the export, by the first rank. A sharded policy is of no use afterwards."""
+        return self
 
     def embed(self, layout: Layout) -> Tensor:
         table = self.model.get_input_embeddings()

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
+from importlib import import_module
 from os.path import abspath
 from pathlib import Path
 from typing import Any
@@ -12,13 +14,15 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 from xxhash import xxh3_64
 
+from twogrpo import ranks
 from twogrpo.errors import UserError
 from twogrpo.model import Policy
 from twogrpo.runs.folder import RunFolder
 
-FORMAT = 2  # format 1 lacks the checksums and the hashes
+FORMAT = 2  # format 1 lacks the checksums and the hashes, and has no shards
 CHECKSUMS = "checksums.json"
 
 
@@ -56,6 +60,7 @@ def best_step(evaluations: list[dict[str, Any]], steps: Iterable[int]) -> int | 
     return max(scored, key=lambda step: (sum(scores[step].values()), step), default=None)
 
 
+@ranks.on_first
 def prune(folder: RunFolder, keep: int) -> None:
     paths = by_step(folder.path)
     for step in set(list(paths)[:-keep]) - {best_step(folder.evaluations(), paths)}:
@@ -63,20 +68,43 @@ def prune(folder: RunFolder, keep: int) -> None:
 
 
 def save(folder: RunFolder, state: State, policy: Policy, optimizer: torch.optim.Optimizer) -> None:
+    """Whole weights are written by the first rank alone, and so even when another is lost."""
+    weights = {name: master.detach().contiguous() for name, master in policy.masters.items()}
     moments = {
-        f"{name}/{key}": value
+        f"{name}/{key}": value.contiguous()
         for name, master in policy.masters.items()
         for key, value in optimizer.state.get(master, {}).items()
     }
+    if ranks.rank():
+        if policy.shards > 1:
+            _save_shards(weights | moments, None)
+        return
     with folder.replacing(f"checkpoints/step-{state.step:06}", durable=True) as path:
         path.mkdir()
-        save_file(
-            {name: master.detach().contiguous() for name, master in policy.masters.items()},
-            path / "weights.safetensors",
-        )
-        save_file({name: value.contiguous() for name, value in moments.items()}, path / "optimizer.safetensors")
         (path / "state.json").write_text(json.dumps({"format": FORMAT, **asdict(state)}))
-        (path / CHECKSUMS).write_text(json.dumps({file.name: _checksum(file) for file in sorted(path.iterdir())}))
+        if policy.shards > 1:
+            checksums = _save_shards(weights | moments, path) | {"state.json": _checksum(path / "state.json")}
+        else:
+            save_file(weights, path / "weights.safetensors")
+            save_file(moments, path / "optimizer.safetensors")
+            checksums = {file.name: _checksum(file) for file in sorted(path.iterdir())}
+        (path / CHECKSUMS).write_text(json.dumps(checksums))
+
+
+def _save_shards(tensors: dict[str, Tensor], path: Path | None) -> dict[str, str]:
+    """Each rank writes a file to the first rank's `path`. Returns their checksums."""
+    dcp, folder = import_module("torch.distributed.checkpoint"), ranks.gather(path)[0]
+    assert folder
+    writer, failures = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True), []
+    with ranks.lockstep():
+        try:
+            dcp.save(tensors, storage_writer=writer, process_group=ranks.group())
+        except dcp.CheckpointException as error:  # raised on all ranks, which thus stay in step
+            failures = [cause for cause, _ in error.failures.values()]
+    if failures and path:
+        raise OSError(failures[0])
+    own = {file.name: _checksum(file) for file in folder.glob(f"shard-{ranks.rank() + 1:05}-*")}
+    return {name: checksum for part in ranks.gather(own) for name, checksum in part.items()}
 
 
 def _checksum(path: Path) -> str:
@@ -110,15 +138,20 @@ def read_state(path: Path) -> State:
 
 @torch.no_grad()
 def load(path: Path, policy: Policy, optimizer: torch.optim.Optimizer | None = None) -> None:
+    """Each rank reads what it holds, however many ranks wrote it."""
+    dcp = import_module("torch.distributed.checkpoint")
+    reader, tensors = dcp.HuggingFaceStorageReader(str(path)), dict(policy.masters)
     try:
-        with safe_open(path / "weights.safetensors", "pt") as file:
-            for name, master in policy.masters.items():
-                master.copy_(file.get_tensor(name))
-        policy.refresh()
         if optimizer:
-            with safe_open(path / "optimizer.safetensors", "pt") as file:
-                for entry in file.keys():  # noqa: SIM118 (it is no dict)
-                    name, _, key = entry.rpartition("/")
-                    optimizer.state[policy.masters[name]][key] = file.get_tensor(entry).to(policy.device, copy=True)
+            for entry in reader.read_metadata().state_dict_metadata.keys() - tensors.keys():
+                name, _, key = entry.rpartition("/")
+                master = policy.masters[name]
+                empty = torch.zeros((), device=policy.device) if key == "step" else torch.zeros_like(master)
+                tensors[entry] = optimizer.state[master][key] = empty
+        with policy.scattered(), warnings.catch_warnings(action="ignore"):  # that it loads without the other ranks
+            dcp.load(tensors, storage_reader=reader, no_dist=True)
+            policy.refresh()
+    except dcp.CheckpointException as error:
+        raise Damaged(path, next(iter(error.failures.values()))[0]) from error
     except (OSError, SafetensorError, KeyError) as error:
         raise Damaged(path, error) from error

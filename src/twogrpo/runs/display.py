@@ -10,8 +10,9 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from twogrpo import ranks
 from twogrpo.config import RunConfig, TrainConfig
-from twogrpo.model import Chat
+from twogrpo.model import Chat, Policy
 from twogrpo.runs.summary import method_name, printable, score
 
 log = logging.getLogger("twogrpo")
@@ -32,7 +33,7 @@ class Display:
             transient=True,
             refresh_per_second=2,
             redirect_stdout=False,
-            disable=not sys.stderr.isatty(),  # a notebook gets the lines alone, which needs no widgets
+            disable=ranks.rank() > 0 or not sys.stderr.isatty(),  # a notebook gets lines, which need no widgets
         )
         self.run = self.bars.add_task("run", note="", visible=False)
         self.phase = self.bars.add_task("sampling", note="", total=None)
@@ -47,10 +48,11 @@ class Display:
     def __exit__(self, *_: object) -> None:
         self.bars.stop()
 
+    @ranks.on_first
     def _print(self, text: str) -> None:
         self.console.print(printable(text), soft_wrap=True)
 
-    def start(self, config: RunConfig, chat: Chat, device: str, rows: int, steps_done: int) -> None:
+    def start(self, config: RunConfig, chat: Chat, policy: Policy, rows: int, steps_done: int) -> None:
         self.steps, self.thinks = (
             config.steps or 0,
             chat.thinks and "enable_thinking" in str(chat.tokenizer.chat_template),
@@ -60,6 +62,9 @@ class Display:
             method, data = method_name(config), "problems"
             batch = f"prompts, {config.prompts_per_update} in an update; up to {config.max_new_tokens} new tokens"
         adapter = f", LoRA rank {config.lora_rank}" if config.lora_rank else ""
+        device = str(policy.device)
+        if ranks.count() > 1:
+            device = f"{ranks.count()} ranks on {policy.device.type}{', sharded' * (policy.shards > 1)}"
         self._print(f"{method} on {config.model}{adapter} ({device}, {config.dtype}), {rows:,} {data}")
         self._print(
             f"{self.steps} step{'s' * (self.steps > 1)} of {config.prompts_per_step} {batch}; "

@@ -13,6 +13,7 @@ import yaml
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
+from twogrpo import ranks
 from twogrpo.errors import UserError
 from twogrpo.problems import describe, model_prompt, text_of
 from twogrpo.types import Group
@@ -31,11 +32,21 @@ ENTRIES = (
 
 
 class RunFolder:
+    """Only the first rank writes to it."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.lock = FileLock(path / MARKER / "lock", timeout=0)
 
     def __enter__(self) -> Self:
+        with ranks.together():
+            self._take()
+        if not (self.path / MARKER).exists():
+            raise UserError(f"Rank {ranks.rank()} does not see {self.path}. Put --output on a shared file system.")
+        return self
+
+    @ranks.on_first
+    def _take(self) -> None:
         try:
             if not (self.path / MARKER).exists() and any((self.path / name).exists() for name in ENTRIES):
                 raise UserError(f"{self.path} holds files that twogrpo did not write. Choose another --output.")
@@ -45,7 +56,6 @@ class RunFolder:
             raise UserError(f"Another process is writing to {self.path}. Choose another --output.") from None
         except OSError as error:
             raise UserError(f"Cannot write to --output {self.path}: {error.strerror}.") from None
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.lock.release()
@@ -66,6 +76,7 @@ class RunFolder:
         for name in ENTRIES:
             self.discard(self.path / name)
 
+    @ranks.on_first
     def discard(self, path: Path) -> None:
         """Moves it away first, so that no half of it is ever seen."""
         trash = self._scratch("old")
@@ -107,6 +118,7 @@ class RunFolder:
             shutil.rmtree(self.path / MARKER / "new", ignore_errors=True)  # to give the space back
             raise UserError(f"Cannot write {target} ({error}). Free some space and run the command again.") from error
 
+    @ranks.on_first
     def write_config(self, recipe: dict[str, Any]) -> None:
         first = {name: recipe[name] for name in ("model", "data")}
         with self.replacing("config.yaml") as path:
@@ -118,12 +130,14 @@ class RunFolder:
     def evaluations(self) -> list[dict[str, Any]]:
         return read_lines(self.path / "eval.jsonl")
 
+    @ranks.on_first
     def log_step(self, metrics: dict[str, Any], groups: list[Group]) -> None:
         if groups:
             self._write_lines(f"completions/step-{metrics['step']:06}.jsonl", _completions(groups))
         with self._writing(path := self.path / "metrics.jsonl"), path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(metrics) + "\n")
 
+    @ranks.on_first
     def log_evaluation(self, line: dict[str, Any], groups: list[Group]) -> None:
         earlier = self.evaluations()
         number = 1 + sum(other["step"] == line["step"] for other in earlier)
@@ -132,6 +146,7 @@ class RunFolder:
             self._write_lines(line["completions"], _completions(groups))
         self._write_lines("eval.jsonl", [*earlier, line])
 
+    @ranks.on_first
     def rewind(self, step: int) -> None:
         """Drop what was logged after a checkpoint, since those steps will run again."""
         self._write_lines("metrics.jsonl", [line for line in self.metrics() if line["step"] <= step])

@@ -7,11 +7,14 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import Any
 
+from twogrpo import ranks
 from twogrpo.budget import plan_budget
 from twogrpo.config import EvalConfig
 from twogrpo.errors import UnusableRow
 from twogrpo.hardware import choose_device, choose_dtype
+from twogrpo.memory import check_fits
 from twogrpo.model import load_policy
+from twogrpo.problems import fingerprint
 from twogrpo.prompt_stream import EVALUATION, ROWS_TO_NAME, Draw
 from twogrpo.rewards import Grader, literal_answer, normalize_label
 from twogrpo.rollouts import GroupSampler, load_chat
@@ -102,9 +105,9 @@ def run_evaluation(
 ) -> list[dict[str, Any]]:
     device = choose_device(config.device)
     chat = load_chat(config, *held_out.values())
-    policy = load_policy(
-        config.model, device, choose_dtype(config.dtype, device), train=False, trusted=config.trust_remote_code
-    )
+    ranks.check_same(list(map(fingerprint, held_out.values())), "data")
+    check_fits(config, device, dtype := choose_dtype(config.dtype, device))
+    policy = load_policy(config.model, device, dtype, train=False, trusted=config.trust_remote_code)
     budget = plan_budget(policy, config)
     sampler = GroupSampler(policy, chat, grader, budget, config)
     if folder:
