@@ -293,6 +293,7 @@ def test_a_rank_that_runs_out_of_memory_changes_no_result(folder, results):
 
 def test_with_shards_running_out_of_memory_ends_the_run(results):
     assert statuses(results["sharded-out-of-memory"]) == [2, 2]
+    assert results["sharded-out-of-memory"][0][1].count(ranks.LOST) == 1
     assert "--micro-batch-tokens 20" in results["sharded-out-of-memory"][1][1]
 
 

@@ -221,7 +221,8 @@ class _Run:
             if self.saved_step:
                 self._report()
         except UserError as error:  # the first error is the one to raise
-            log.warning("%s", error)
+            if str(error) != ranks.LOST:
+                log.warning("%s", error)
         if self.saved_step:
             log.warning("The run is saved at step %d.", self.saved_step)
 
