@@ -17,7 +17,7 @@ Log = Callable[[int, dict[str, float]], None]
 def check_installed(names: Sequence[str]) -> None:
     for name in names:
         if not getattr(find_spec(name), "origin", None):  # a folder of logs by that name has none
-            raise UserError(f"Logging to {name} needs an extra: pip install 'twogrpo[{name}]'.")
+            raise UserError(f"Logging to {name} needs its package: pip install {name}.")
 
 
 def _numbers(line: dict[str, Any], prefix: str) -> Iterator[tuple[str, float]]:
