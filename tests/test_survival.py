@@ -24,6 +24,8 @@ import twogrpo
 from twogrpo import UserError, cli
 from twogrpo.learning import Learner
 from twogrpo.model import Policy
+from twogrpo.problems import fingerprint, load_problems
+from twogrpo.recipe import read_recipe
 from twogrpo.runs.folder import read_lines
 
 REWARD = "def reward(completions, **_):\n    return [float(text[:1].islower()) for text in completions]\n"
@@ -233,6 +235,19 @@ def test_a_run_of_format_1_opens_and_continues(tmp_path, monkeypatch):
     assert [line["step"] for line in result.metrics] == [1, 2, 3]
     found, expected = load_file("run/model/model.safetensors"), load_file("step-3.safetensors")  # as 0.1.0 went on
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def test_a_run_of_format_1_keeps_what_a_new_run_would_not_get(tmp_path, monkeypatch):
+    """Words under the math reward, and a template with a backslash and an n."""
+    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "old"))
+    rows = [{"prompt": f"Say {number}.", "answer": "billing"} for number in range(6)]
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    config, state = Path("run/config.yaml"), Path("run/checkpoints/step-000002/state.json")
+    config.write_text(json.dumps(read_recipe(config) | {"reward": ["math"], "prompt_template": r"{prompt}\n!"}))
+    data = fingerprint(load_problems("rows.jsonl", split="train", needs_answer=True))
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"data": data}))
+    twogrpo.train(config, steps=3)
+    assert read_lines(Path("run/completions/step-000003.jsonl"))[0]["messages"][0]["content"].endswith(r".\n!")
 
 
 def test_an_interrupt_frees_the_model(train, monkeypatch):

@@ -17,8 +17,11 @@ from whole_runs import ROWS, lowercase_first
 
 import twogrpo
 from twogrpo import UserError, cli
+from twogrpo.config import TrainConfig
+from twogrpo.defaults import resolve
 from twogrpo.runs.folder import read_lines
 from twogrpo.runs.summary import evaluation_summary, training_summary
+from twogrpo.sources import training_data
 
 ROOT = Path(__file__).parents[1]
 LABELS = [{"text": f"{n} {'xy'[n % 3 == 0]}", "label": ["ham", "spam"][n % 3 == 0]} for n in range(60)]
@@ -131,3 +134,47 @@ def test_a_tie_margin_skips_small_gaps_and_unscaled_advantages_shrink_them(train
     plain, tied = first_step("plain"), first_step("margin", tie_margin=0.02, resample=True)
     assert plain["tied_share"] < 0.5 and (tied["tied_share"], tied["updates"], tied["rollouts"]) == (1, 0, 64)
     assert 0 < first_step("unscaled", divide_by_std=False)["grad_norm"] < plain["grad_norm"] / 100
+
+
+def test_label_defaults_apply_only_where_the_answer_is_all_that_is_asked():
+    def resolved(rows, **settings):
+        config = TrainConfig(model="m", data=rows, **settings)
+        config = resolve(config, training_data(config)[0], on_cuda=False)
+        return config.prompts_per_step, config.steps, config.lr, config.max_new_tokens, config.eval_every
+
+    assert resolved(LABELS * 10, reward="exact") == (16, 60, 2e-5, 20, 15)
+    assert resolved(LABELS * 10, reward="exact", epochs=20)[1::3] == (760, 190)
+    assert resolved(ROWS, reward=["math", "exact"]) == resolved(ROWS) == (10, 10, 1e-6, 512, None)
+
+
+def test_label_scores_leave_other_rewards_out(model_folder):
+    rewards = ["exact", lambda completions, **_: [0.5] * len(completions)]
+    (line,) = twogrpo.eval(model=model_folder, data=LABELS, reward=rewards, samples=1, max_new_tokens=1)
+    assert (line["mean"], line["greedy"], line["commonest"]["share"]) == (0.5, 0, pytest.approx(2 / 3))
+
+
+def test_generate_answers_every_prompt_as_training_put_it(train, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("clients").mkdir()
+    Path("clients/t.csv").write_text("prompt,answer,verdict\n" + "".join(f"q{n},a{n},ok\n" for n in range(6)))
+    settings = {"prompt_template": "{prompt}/{answer}", "answer_column": "verdict", "reward": "exact", "holdout": 2}
+    result, seen = train(data="clients/t.csv", **settings), []
+    assert "t.csv" in (card := (result.model / "README.md").read_text()) and "clients" not in card
+    encode = result._sampler.chat.encode
+    monkeypatch.setattr(result._sampler.chat, "encode", lambda messages: seen.append(messages) or encode(messages))
+    result.generate({"prompt": "q", "answer": "a"})
+    assert seen == [[{"role": "user", "content": "q/a"}]] and result.generate([]) == []
+    with pytest.raises(UserError, match="Prompt 2 is empty"):
+        result.generate([{"prompt": "q", "answer": "a"}, {"prompt": "", "answer": "a"}] + [{"prompt": "q"}] * 30)
+
+
+def test_rewording_a_template_moves_no_held_out_row():
+    rows = [{"prompt": f"q{n}", "topic": f"t{n % 3}", "answer": "1"} for n in range(100)]
+    first, second = (
+        [
+            re.search(r"q\d+", row["prompt"])[0]
+            for row in twogrpo.data(rows, holdout=20, split="test", prompt_template=text)
+        ]
+        for text in ("{topic}: {prompt}", "On {topic}, answer this: {prompt}!")
+    )
+    assert first == second

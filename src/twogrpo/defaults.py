@@ -1,13 +1,14 @@
 """Fills in the settings that depend on the data, the hardware, or the run that is being continued."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from twogrpo.config import DpoConfig, RunConfig, TrainConfig
 from twogrpo.config.base import MAY_CHANGE
+from twogrpo.config.data import with_line_breaks
 from twogrpo.errors import UserError
 from twogrpo.naming import recipe_names
 from twogrpo.recipe import build, flag, read_recipe
@@ -19,7 +20,7 @@ C = TypeVar("C", bound=RunConfig)
 ROLLOUTS_PER_UPDATE = 512
 PAIRS_PER_STEP = 16
 # Learning from the rows' own answers is nearly supervised, and wants that kind of rate and batch.
-LABELLING_PROMPTS, LABELLING_STEPS, LABELLING_LR = 16, 60, 2e-5
+LABELLING_PROMPTS, LABELLING_STEPS, LABELLING_LR, LABELLING_EVALUATIONS = 16, 60, 2e-5, 4
 START_AFRESH = "Choose another --output, or start afresh with --overwrite."
 BUDGET = {field.name for field in fields(Budget)}
 # A resume keeps these as they were first worked out, even on other hardware.
@@ -41,7 +42,9 @@ FREE = {
 def saved_config(run: Path) -> RunConfig:
     """A setting that came after the run was saved has its default."""
     recipe = read_recipe(run / "config.yaml")
-    return build(DpoConfig, recipe) if "beta" in recipe else build(TrainConfig, recipe)
+    if "beta" in recipe:
+        return build(DpoConfig, recipe)
+    return _with(build(TrainConfig, recipe), {"prompt_template": recipe.get("prompt_template")})  # as it was used
 
 
 def resolve(config: C, data: Sequence[Any], on_cuda: bool, saved: RunConfig | None = None, thinks: bool = False) -> C:
@@ -51,6 +54,9 @@ def resolve(config: C, data: Sequence[Any], on_cuda: bool, saved: RunConfig | No
             raise UserError(f"{config.output} holds a run of `twogrpo {verb}`. {START_AFRESH}")
         unset = (name for name in WORKED_OUT if getattr(config, name, 0) in (None, "auto"))
         config = _with(config, {name: getattr(saved, name) for name in unset})
+        template = getattr(saved, "prompt_template", None)
+        if template and with_line_breaks(template) == getattr(config, "prompt_template", None):
+            config = _with(config, {"prompt_template": template})  # in a run of format 1, a typed \n stayed as it was
     if isinstance(config, DpoConfig):
         per_step = config.prompts_per_step or min(PAIRS_PER_STEP, len(data))
         epoch = math.ceil(len(data) / per_step)
@@ -61,8 +67,17 @@ def resolve(config: C, data: Sequence[Any], on_cuda: bool, saved: RunConfig | No
     suited["lr"] = float(f"{suited['lr'] * (10 if config.lora_rank else 1):.6g}")
     if config.epochs:
         suited["steps"] = math.ceil(config.epochs * epoch)
+    if "eval_every" in suited:
+        suited["eval_every"] = math.ceil((config.steps or suited["steps"]) / LABELLING_EVALUATIONS)
     given = config.model_dump(include=suited.keys() - {"prompts_per_update"}, exclude_none=True)
     return _with(config, suited | given | {"epochs": None})
+
+
+def answer_to_learn(problem: Problem, config: TrainConfig) -> str | None:
+    """The row's own answer, where that is all that the model is asked to write."""
+    weights = config.reward_weights or [1] * len(config.reward)
+    counting = [reward for reward, weight in zip(config.reward, weights, strict=True) if weight > 0]
+    return literal_answer(problem, counting) if config.learn_from_answers and not problem.instruction else None
 
 
 def _with(config: C, values: dict[str, Any]) -> C:
@@ -70,8 +85,7 @@ def _with(config: C, values: dict[str, Any]) -> C:
 
 
 def _suited(config: TrainConfig, problems: Sequence[Problem], on_cuda: bool, thinks: bool) -> dict[str, Any]:
-    is_literal = all(literal_answer(problem, config.reward) for problem in problems)
-    is_labelling = is_literal and config.learn_from_answers and not thinks
+    is_labelling = not thinks and all(answer_to_learn(problem, config) for problem in problems)
     most = LABELLING_PROMPTS if is_labelling else 512 if on_cuda else 64
     per_step = config.prompts_per_step or max(min(most, len(problems)), config.prompts_per_update or 1)
     per_update = min(config.prompts_per_update or max(1, ROLLOUTS_PER_UPDATE // config.group_size), per_step)
@@ -87,7 +101,7 @@ def _suited(config: TrainConfig, problems: Sequence[Problem], on_cuda: bool, thi
         longest = max(len((problem.answer or "").encode(errors="replace")) for problem in problems)
         steps = max(epoch, min(LABELLING_STEPS, 10 * epoch))
         suited |= {"lr": LABELLING_LR, "max_new_tokens": longest + 16, "steps": steps}  # a token is at least a byte
-        suited["eval_every"] = math.ceil((config.steps or steps) / 4)
+        suited["eval_every"] = None  # once the steps are known
     return suited
 
 
@@ -97,13 +111,17 @@ def as_recipe(config: RunConfig) -> dict[str, Any]:
     return config.model_dump(exclude={*named, "method", "epochs", "overwrite", "accept_changed_reward"}) | named
 
 
-def check_same_run(saved: RunConfig, config: RunConfig) -> None:
-    free = FREE | {name for name, field in type(config).model_fields.items() if MAY_CHANGE in field.metadata}
+def changes(saved: RunConfig, config: RunConfig, free: Set[str] = FREE) -> str:
+    """The settings that differ, in words."""
+    free = free | {name for name, field in type(config).model_fields.items() if MAY_CHANGE in field.metadata}
     before = as_recipe(saved)
-    changes = [
+    return "; ".join(
         f"{flag(name)} was {before[name]} and is now {value}"
         for name, value in as_recipe(config).items()
         if name not in free and value != before[name]
-    ]
-    if changes:
-        raise UserError(f"{config.output} holds a run with other settings: {'; '.join(changes)}. {START_AFRESH}")
+    )
+
+
+def check_same_run(saved: RunConfig, config: RunConfig) -> None:
+    if changed := changes(saved, config):
+        raise UserError(f"{config.output} holds a run with other settings: {changed}. {START_AFRESH}")

@@ -79,7 +79,7 @@ class PromptStream:
 
     def _leave_out(self, index: int, its_set: Sequence[int], error: UnusableRow) -> None:
         if index not in self.left_out and len(self.left_out) < ROWS_TO_NAME:
-            log.warning("%s. It is left out; `left_out` in metrics.jsonl counts such rows.", error)
+            log.warning("%s. It is left out, and counted in `left_out`.", error)
         self.left_out.add(index)
         if len(self.left_out) >= len(its_set) and self.left_out.issuperset(its_set):
             raise UserError(f"No row can be used. For one, {error}.") from error

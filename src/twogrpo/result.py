@@ -10,6 +10,8 @@ from typing import Any, overload
 from twogrpo import sources
 from twogrpo.budget import plan_budget
 from twogrpo.config import EvalConfig, RunConfig
+from twogrpo.config.base import as_list
+from twogrpo.errors import UserError
 from twogrpo.hardware import choose_device, choose_dtype
 from twogrpo.model import load_policy
 from twogrpo.problems.prompts import math_instruction
@@ -20,6 +22,7 @@ from twogrpo.sampling import Sampling
 
 Prompt = str | Mapping[str, Any]
 _PROMPTING = {"system_prompt", "prompt_template", "chat_template", "template_options", "max_pixels", "stop"}
+_COLUMNS = {"prompt_column", "answer_column", "image_column"}
 
 
 def _unjudged(completions: list[Any], **_: Any) -> list[None]:
@@ -63,9 +66,18 @@ class Result:
         """The trained model's answers to questions or rows, prompted as in training. It loads at the first call."""
         if isinstance(prompts, str | Mapping):
             return self.generate([prompts], temperature=temperature, max_new_tokens=max_new_tokens)[0]
-        rows = [{"prompt": prompt} if isinstance(prompt, str) else prompt for prompt in prompts]
-        column = None if isinstance(prompts[0], str) else getattr(self.config, "prompt_column", None)
-        problems = sources.one_source(self._settings.model_copy(update={"prompt_column": column}), rows, "test")
+        rows: list[Mapping[str, Any]] = [
+            {"prompt": prompt} if isinstance(prompt, str) else prompt for prompt in prompts
+        ]
+        if not rows:
+            return []
+        columns = {} if isinstance(prompts[0], str) else self.config.model_dump(include=_COLUMNS)
+        if answers := columns.get("answer_column"):  # so that the template is filled as in training
+            rows = [{**dict.fromkeys(as_list(answers)), **row} for row in rows]
+        problems = sources.one_source(self._settings.model_copy(update=columns), rows, "test")
+        if len(problems) != len(rows):
+            empty = min(set(range(1, len(rows) + 1)) - {problem.row for problem in problems})
+            raise UserError(f"Prompt {empty} is empty or cannot be used.")
         if self.asks_for_box:
             problems = [replace(p, instruction=math_instruction(p.prompt, p.system_prompt)) for p in problems]
         sampler = self._sampler

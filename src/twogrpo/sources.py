@@ -12,7 +12,6 @@ from twogrpo.problems import (
     BUILT_IN_NAMES,
     Reading,
     draw_distinct,
-    fingerprint,
     hold_out,
     load_problems,
     parse_address,
@@ -21,8 +20,6 @@ from twogrpo.problems import (
     reward_for,
 )
 from twogrpo.types import Problem
-
-__all__ = ["fingerprint"]
 
 Config = ProblemSettings
 
@@ -108,12 +105,13 @@ def _fitting_reward(config: TrainConfig, source: Any, training: Sequence[DataSet
     first = next(read_records(source, "test", config.data_dir, Reading(**reading(config)).named_columns), None)
     columns = set(first[2]) if first and isinstance(first[2], Mapping) else set()
     alike = ["math" if p.reward == "code" else p.reward for p in training if set(p.problems[0].columns) == columns]
-    if any(reward != alike[0] for reward in alike):
+    candidates = alike or ["math" if part.reward == "code" else part.reward for part in training]
+    if any(reward != candidates[0] for reward in candidates):
         raise UserError(
-            f"{source_name(source)} has the columns of several --data with different rewards. "
+            f"The columns of {source_name(source)} do not tell which of the --data-rewards is its own. "
             "In --data-rewards, give one for each --data and then one for each --eval-data."
         )
-    return alike[0] if alike else "math"
+    return candidates[0]
 
 
 def data_weights(config: TrainConfig) -> dict[str, float] | None:

@@ -14,7 +14,7 @@ from twogrpo.types import MAX_PIXELS
 _TYPED_LINE_BREAK = re.compile(r"(?<!\\)\\n(?!(?:abla|e|eg|eq|ewline|[gl]eq|i|mid|ot|otin|u)(?![a-zA-Z]))")
 
 
-def _with_line_breaks(template: str) -> str:
+def with_line_breaks(template: str) -> str:
     """A shell passes \\n on as two characters. Whoever wrote a real line break means those two."""
     return template if "\n" in template else _TYPED_LINE_BREAK.sub("\n", template)
 
@@ -68,7 +68,7 @@ class ProblemSettings(ModelOptions, RowSettings):
         None, description="keep this share or number of the rows of --data for evaluation, the same ones every time"
     )
     system_prompt: PromptText | None = Field(None, description="a system message, in place of a row's own")
-    prompt_template: Annotated[PromptText, AfterValidator(_with_line_breaks)] | None = Field(
+    prompt_template: Annotated[PromptText, AfterValidator(with_line_breaks)] | None = Field(
         None, description="text with {prompt} or any {column} in it; it replaces the request for a boxed answer"
     )
     max_pixels: int = Field(MAX_PIXELS, ge=1024, description="larger images are scaled down to this many pixels")

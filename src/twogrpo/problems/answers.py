@@ -30,7 +30,7 @@ class JsonAnswer(str):
     __slots__ = ()
 
 
-def literal_answer(value: Any, as_json: bool) -> str | None:
+def answer_as_typed(value: Any, as_json: bool) -> str | None:
     """For the exact and json rewards: as typed, with none of the clean-up that math needs."""
     if as_json and isinstance(value, str) and value.startswith("{'"):  # as pandas writes an object to a CSV file
         value = parsed(value)

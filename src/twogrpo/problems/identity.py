@@ -13,7 +13,7 @@ from twogrpo.problems.columns import as_text, cell, fold
 from twogrpo.problems.images import image_digest
 from twogrpo.problems.prompts import PROMPT_FIELD, user_text
 from twogrpo.problems.rows import row_numbers
-from twogrpo.problems.templates import template_fields
+from twogrpo.problems.templates import template_fields, unfilled
 from twogrpo.types import IMAGE_MARK, Problem
 
 log = logging.getLogger("twogrpo")
@@ -60,6 +60,8 @@ def hold_out(problems: Sequence[Problem], size: float, template: str | None) -> 
     copies: defaultdict[bytes, list[int]] = defaultdict(list)
     for index, problem in enumerate(problems):
         text = "".join(as_text(cell(problem.columns, name)) for name in names) or user_text(problem.prompt)
+        if not names and template and problem.template is None:  # filled in, around its {prompt}
+            text = unfilled(text, template)
         copies[hashlib.sha256(_squeezed(text + "".join(_images(problem)))).digest()].append(index)
     wanted = int(size) if size >= 1 else max(1, round(size * len(problems)))
     held: set[int] = set()

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 from twogrpo.errors import UserError
-from twogrpo.problems.answers import CodeTests, JsonAnswer, answer_in, literal_answer
+from twogrpo.problems.answers import CodeTests, JsonAnswer, answer_as_typed, answer_in
 from twogrpo.problems.code import TEST_COLUMNS, code_task
 from twogrpo.problems.columns import (
     ANSWERS,
@@ -148,12 +148,12 @@ def _prompt_and_answer(row: Row, layout: Layout, reading: Reading) -> tuple[str 
 
 def _answer(row: Row, value: Any, layout: Layout, reading: Reading) -> str | None:
     if layout.fields:
-        return None if value is None else literal_answer({name: cell(row, name) for name in layout.fields}, True)
+        return None if value is None else answer_as_typed({name: cell(row, name) for name in layout.fields}, True)
     if reading.literal_for:
-        return literal_answer(value, reading.literal_for == "json")
+        return answer_as_typed(value, reading.literal_for == "json")
     answer = answer_in(value, row.get("is_multiple_answer") in (True, "True", "TRUE", "true"))
     is_object = answer is None and isinstance(value, Mapping) and value and not places(tuple(value), ANSWERS)
-    return literal_answer(value, True) if is_object and reading.needs_answer else answer
+    return answer_as_typed(value, True) if is_object and reading.needs_answer else answer
 
 
 def _with_prompt(row: Row, prompt: str | Messages, needs_prompt: bool) -> Row:

@@ -22,6 +22,13 @@ def template_fields(template: str | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for name in _FIELD.findall(template or "") if name not in ("", "prompt")))
 
 
+def unfilled(prompt: str, template: str) -> str:
+    """Without the template's own words."""
+    for words in _FIELD.split(template)[::2]:
+        prompt = prompt.replace(words, "", 1)
+    return prompt
+
+
 def no_such_column(name: str, columns: Sequence[str], source: str) -> str:
     nearest = _nearest(name, columns)
     return f"{source} has no column {name!r}. " + (f"Did you mean {nearest!r}?" if nearest else f"It has {[*columns]}.")

@@ -81,10 +81,11 @@ class Grader:
     def _judges(self, name: str, problem: Problem) -> bool:
         return name not in self._own or self._own[name] == problem.reward
 
-    def check(self, problems: Sequence[Problem]) -> None:
+    def check(self, problems: Sequence[Problem], unless: type | tuple[()] = ()) -> None:
         """Fail now, not after the first sampling step, if a reward cannot judge its rows of this data set."""
         for name, reward in (self._built_ins | self._functions).items():
-            reward.check([problem for problem in problems if self._judges(name, problem)])
+            if not isinstance(reward, unless):
+                reward.check([problem for problem in problems if self._judges(name, problem)])
 
     def grade(self, groups: Iterable[Group], *, step: int = 0, max_steps: int = 0) -> dict[str, float]:
         """Fill in every rollout's `scores` and `reward`, and return metrics. `groups` may still be being sampled."""
@@ -133,10 +134,12 @@ class Grader:
 def make_grader(config: GradingSettings, *data_sets: Sequence[Problem]) -> Grader:
     """The grader that a config describes, checked against the data."""
     own = {id(p.reward): p.reward for problems in data_sets for p in problems if p.reward is not None}
+    output, afresh = getattr(config, "output", None), getattr(config, "overwrite", True)
+    continues = output and not afresh and any(output.glob("checkpoints/step-*"))
     with ExitStack() as stack:
         grader = stack.enter_context(Grader(config.reward, config.reward_weights, list(own.values()), config))
         for problems in data_sets:
-            grader.check(problems)
+            grader.check(problems, unless=MathReward if continues else ())  # 0.1 took words as math, and its runs go on
         stack.pop_all()
     return grader
 

@@ -22,7 +22,8 @@ def _code(text: str, inline: bool = False) -> str:
 
 
 def _short(name: str) -> str:
-    return PurePath(name).name if PurePath(name).is_absolute() or Path(name.partition("[")[0]).exists() else name
+    """A saved config's local paths are absolute."""
+    return PurePath(name).name if PurePath(name).is_absolute() else name
 
 
 def model_card(run: Path, state: State) -> str:
@@ -46,13 +47,16 @@ def model_card(run: Path, state: State) -> str:
     if isinstance(config, TrainConfig):
         if config.system_prompt:
             parts += ["The system message:", _code(config.system_prompt)]
-        if config.prompt_template or state.asks_for_box:
+        asks_for_box = state.asks_for_box
+        if not state.hashes:  # format 1 does not say
+            asks_for_box = "math" in config.reward and config.data != "arithmetic"
+        if config.prompt_template or asks_for_box:
             parts += ["The user's message:", _code(config.prompt_template or "{prompt}" + MATH_INSTRUCTION)]
         if config.stop:
             parts += ["Also stop at these strings:", _code(json.dumps(config.stop))]
         parts.append(f"Replies had up to {config.max_new_tokens} tokens in training.")
     scores = [
-        f"- {_code(_short(line['data']), inline=True)}, {'after' if line['step'] else 'before'}: {score(line)}"
+        f"- {_code(PurePath(line['data']).name, inline=True)}, {'after' if line['step'] else 'before'}: {score(line)}"
         for line in read_lines(run / "eval.jsonl")
         if line["step"] in (0, state.step)
     ]

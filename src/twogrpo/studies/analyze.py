@@ -33,7 +33,7 @@ EXAMPLES = 4
 
 def run_analysis(config: AnalyzeConfig, grader: Grader, problems: list[Problem]) -> dict[str, Any]:
     with RunFolder(config.output) as folder:
-        held = {name for name in (*ENTRIES, RESULTS, PAGE) if (folder.path / name).exists()}
+        held = {name for name in ENTRIES if (folder.path / name).exists()}
         if held - {RESULTS, PAGE} or held == {PAGE}:
             raise UserError(f"{config.output} holds the results of another command. Choose another --output.")
         if held and not config.overwrite:

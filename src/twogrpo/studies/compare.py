@@ -1,6 +1,5 @@
 """Several methods over several seeds. Each run is an ordinary one, in OUTPUT/METHOD/seed-N."""
 
-import gc
 import json
 import sys
 from collections.abc import Callable
@@ -9,9 +8,9 @@ from typing import Any
 
 from twogrpo import defaults, sources
 from twogrpo.config import CompareConfig, TrainConfig
-from twogrpo.config.base import MAY_CHANGE
 from twogrpo.config.compare import PER_RUN, Comparison
 from twogrpo.errors import UserError
+from twogrpo.problems import fingerprint
 from twogrpo.recipe import build, flag, read_recipe, train_config, unknown_setting
 from twogrpo.report import write_report
 from twogrpo.report.comparison import method_name, notes, summarize, tables
@@ -21,6 +20,7 @@ from twogrpo.runs.folder import MARKER, RunFolder
 from twogrpo.types import Problem
 
 METHODS = ["2", "2+rs", "16"]
+NOTE = f"{MARKER}/inputs.json"
 SUMMARY_OPENING = '{\n  "twogrpo_comparison"'
 ELSEWHERE = "The runs of a comparison must agree: repeat the earlier settings, or choose another --output."
 
@@ -32,7 +32,9 @@ def run_comparison(recipe: str | Path | None, settings: dict[str, Any], train: C
     problems, held_out = sources.training_data(config := train_config(base, {}))
     if not held_out:
         raise UserError("A comparison needs held-out problems to score. Give --eval-data.")
-    data = json.dumps([sources.fingerprint(rows) for rows in (problems, *held_out.values())])
+    if config.objective == "dpo":
+        raise UserError("compare is for GRPO's group sizes. Train with --objective dpo, and give `report` both runs.")
+    inputs = _hash_inputs(config, problems, *held_out.values())
 
     with RunFolder(output) as folder:
         runs = map(read_run, compared_runs(output))
@@ -41,10 +43,12 @@ def run_comparison(recipe: str | Path | None, settings: dict[str, Any], train: C
         for run in earlier:
             own = _settings(comparison, config, run.path.parent.name, int(run.path.name.rpartition("-")[2]))
             _check_agrees(run, config.model_copy(update=own))
-        if earlier and (note := output / MARKER / "data").exists() and note.read_text() != data:
-            raise UserError(f"{output} holds runs on other data: the prompts or answers differ. {ELSEWHERE}")
-        with folder.replacing(f"{MARKER}/data") as path:
-            path.write_text(data)
+        before = json.loads((output / NOTE).read_bytes()) if earlier and (output / NOTE).exists() else {}
+        changed = [name for name, value in inputs.items() if before.get(name, value) != value]
+        if changed := [name for name in changed if not (config.accept_changed_reward and "reward" in name)]:
+            raise UserError(f"Since the runs in {output} began, {' and '.join(changed)} changed. {ELSEWHERE}")
+        with folder.replacing(NOTE) as path:
+            path.write_text(json.dumps(inputs))
 
         jobs = [(method, seed) for seed in range(comparison.seeds) for method in comparison.methods or METHODS]
         for number, (method, seed) in enumerate(jobs, 1):
@@ -55,7 +59,6 @@ def run_comparison(recipe: str | Path | None, settings: dict[str, Any], train: C
             )
             if not done:
                 train(None, **base | own)
-                gc.collect()  # the next model needs this one's memory
                 _write_results(folder)
             if not comparison.keep_weights:
                 with RunFolder(own["output"]) as finished:
@@ -75,6 +78,7 @@ def _read_settings(recipe: str | Path | None, settings: dict[str, Any]) -> tuple
             raise unknown_setting(name, CompareConfig.model_fields)
     flags = dict(settings)
     own = {name: given.pop(name) for given in (from_recipe, flags) for name in Comparison.model_fields if name in given}
+    from_recipe.setdefault("learn_from_answers", False)  # it is no part of the paper's methods
     comparison, config = build(Comparison, own), train_config(from_recipe, flags)
     return comparison, {name: getattr(config, name) for name in config.model_fields_set}
 
@@ -123,19 +127,21 @@ def _settings(comparison: Comparison, recipe: TrainConfig, method: str, seed: in
 
 def _check_agrees(run: Run, planned: TrainConfig) -> None:
     """Stricter than a resume, since the steps and the evaluation decide the score."""
-    free = defaults.FREE | {name for name, field in TrainConfig.model_fields.items() if MAY_CHANGE in field.metadata}
-    free = {name for name in free if name != "steps" and not name.startswith("eval_")} | {"eval_every"}
-    if (run.path.parents[1] / MARKER / "data").exists():  # the content is compared instead
-        free.add("eval_data")
-    else:
-        free.discard("data")
-    changes = [
-        f"{flag(name)} was {run.settings[name]} and is now {value}"
-        for name, value in defaults.as_recipe(planned).items()
-        if name not in free and run.settings.get(name, value) != value
-    ]
-    if changes:
-        raise UserError(f"{run.path} holds a run with other settings: {'; '.join(changes)}. {ELSEWHERE}")
+    free = defaults.FREE - {"steps", "eval_samples"}
+    if not (run.path.parents[1] / NOTE).exists():  # else their content is compared
+        free -= {"data", "eval_data"}
+    if changed := defaults.changes(defaults.saved_config(run.path), planned, free):
+        raise UserError(f"{run.path} holds a run with other settings: {changed}. {ELSEWHERE}")
+
+
+def _hash_inputs(config: TrainConfig, *data_sets: list[Problem]) -> dict[str, Any]:
+    """Finished runs are skipped, and may have no checkpoint that holds these."""
+    from twogrpo.resume import hash_columns, hash_rewards
+    from twogrpo.runs.checkpoints import checksum
+
+    files = [path for path in sorted(Path(config.model).glob("*")) if path.is_file() and path.suffix != ".md"]
+    hashes = {"the prompts or answers": list(map(fingerprint, data_sets)), "the model": list(map(checksum, files))}
+    return hashes | hash_rewards(config) | hash_columns(config, data_sets[0])
 
 
 def _is_done(path: Path, keep_weights: bool) -> bool:

@@ -17,11 +17,12 @@ from twogrpo.model import load_policy
 from twogrpo.problems import fingerprint
 from twogrpo.prompt_stream import EVALUATION, ROWS_TO_NAME, Draw
 from twogrpo.rewards import Grader, literal_answer, normalize_label
+from twogrpo.rewards.literal import LITERAL
 from twogrpo.rollouts import GroupSampler, load_chat
 from twogrpo.runs.display import Display
 from twogrpo.runs.folder import RunFolder
 from twogrpo.sampling import Sampling
-from twogrpo.types import FULL_REWARD, Group, Problem, Rollout
+from twogrpo.types import FULL_REWARD, Group, Problem
 
 log = logging.getLogger("twogrpo")
 
@@ -73,14 +74,15 @@ def evaluate(
         "cut_off_share": sum(rollout.finish == "length" for rollout in rollouts) / max(1, len(rollouts)),
     }
     if all(literal_answer(problem, config.reward) for problem in problems):
+        name = "exact" if "exact" in (*config.reward, problems[0].reward) else "json"
         is_greedy = config.temperature == 0
-        scores |= _label_scores(sampler, problems, groups if is_greedy else sampler.sample(draws, 1, GREEDY)[0])
+        scores |= _label_scores(name, problems, groups if is_greedy else sampler.sample(draws, 1, GREEDY)[0])
     return scores, groups
 
 
-def _label_scores(sampler: GroupSampler, problems: Sequence[Problem], greedy: list[Group]) -> dict[str, Any]:
-    """Greedy accuracy, overall and by label, beside that of always giving the commonest label."""
-    earned = {id(group.problem): group.rollouts[0].reward or 0.0 for group in greedy}
+def _label_scores(reward: str, problems: Sequence[Problem], greedy: list[Group]) -> dict[str, Any]:
+    """Greedy accuracy, overall and by label, beside that of always giving the commonest label. No other reward counts."""
+    earned = {id(group.problem): group.rollouts[0].scores[reward] or 0.0 for group in greedy}
     by_label: defaultdict[str, list[Problem]] = defaultdict(list)
     for problem in problems:
         by_label[normalize_label(problem.answer or "")].append(problem)
@@ -90,10 +92,7 @@ def _label_scores(sampler: GroupSampler, problems: Sequence[Problem], greedy: li
         return fmean(earned.get(id(problem), 0.0) for problem in own)
 
     commonest = next(iter(labels))
-    tokens = sampler.chat.encode_answer(commonest)
-    guesses = [Group(problem, [], [Rollout(tokens, [], "stop", commonest)]) for problem in problems]
-    sampler.grader.grade(guesses)  # json gives it credit for single fields too
-    guessed = fmean(group.rewards[0] or 0.0 for group in guesses)
+    guessed = fmean(LITERAL[reward].score(problem.answer or "", commonest) or 0.0 for problem in problems)
     scores: dict[str, Any] = {"greedy": accuracy(problems), "commonest": {"label": commonest, "share": guessed}}
     if len(labels) <= MOST_LABELS:
         scores["labels"] = {label: {"problems": len(own), "accuracy": accuracy(own)} for label, own in labels.items()}
