@@ -156,8 +156,9 @@ def test_a_comparison_resumes_grows_and_refuses_changes(settings):
         ({"steps": 3, "methods": 8}, "--steps was 2"),
         ({"protocol": "ablation"}, "--prompts-per-update was 2 and is now 4"),
         ({"eval_samples": 1}, "--eval-samples was 2"),
-        ({"eval_data": ROWS[3:]}, "other data"),
-        ({"data": ROWS[1:]}, "other data"),
+        ({"eval_data": ROWS[3:]}, "prompts or answers.* changed"),
+        ({"reward": lowercase_first}, "reward 1 changed"),
+        ({"data": ROWS[1:]}, "prompts or answers.* changed"),
     ]:
         with pytest.raises(UserError, match=message):
             run_comparison(None, settings | change, train)

@@ -26,6 +26,7 @@ from twogrpo.learning import Learner
 from twogrpo.model import Policy
 from twogrpo.problems import fingerprint, load_problems
 from twogrpo.recipe import read_recipe
+from twogrpo.runs.checkpoints import best_step
 from twogrpo.runs.folder import read_lines
 
 REWARD = "def reward(completions, **_):\n    return [float(text[:1].islower()) for text in completions]\n"
@@ -200,7 +201,8 @@ def test_a_changed_model_or_reward_is_refused(train, model_folder, tmp_path):
 
 
 def test_a_function_redefined_in_python_is_refused(train):
-    train(reward=lambda completions, **_: lowercase_first(completions))
+    train(reward=lambda completions, **_: lowercase_first(completions), steps=1)
+    train(reward=lambda completions, **_: lowercase_first(completions), steps=2)
     with pytest.raises(UserError, match="reward 1 changed"):
         train(reward=lambda completions, **_: [1 - r for r in lowercase_first(completions)], steps=3)
 
@@ -248,6 +250,31 @@ def test_a_run_of_format_1_keeps_what_a_new_run_would_not_get(tmp_path, monkeypa
     state.write_text(json.dumps(json.loads(state.read_text()) | {"data": data}))
     twogrpo.train(config, steps=3)
     assert read_lines(Path("run/completions/step-000003.jsonl"))[0]["messages"][0]["content"].endswith(r".\n!")
+
+
+def test_an_interrupt_while_the_reference_is_in_use_saves_the_trained_weights(train, monkeypatch):
+    restore, armed = Policy.restore, []
+
+    def cut_short(policy):
+        if armed:
+            armed.clear()
+            raise KeyboardInterrupt
+        restore(policy)
+
+    monkeypatch.setattr(Policy, "restore", cut_short)
+    with pytest.raises(KeyboardInterrupt):
+        train(kl=0.1, device="cpu", callback=armed.append)
+    assert_same_runs(train("whole", kl=0.1, device="cpu").output, train(kl=0.1, device="cpu").output)
+
+
+def test_the_best_step_outlives_half_an_evaluation_and_a_moved_file():
+    def lines(step, mean, names):
+        return [{"step": step, "data": name, "fingerprint": name[-1], "mean": mean} for name in names]
+
+    scored = lines(1, 0.9, "ab") + lines(2, 0.1, "ab")
+    assert best_step(scored + lines(3, 0.2, "a"), [1, 2, 3]) == 1
+    assert best_step(scored + lines(3, 0.2, ["moved/a", "moved/b"]), [1, 2, 3]) == 1
+    assert best_step(scored + lines(3, 0.2, "c"), [1, 2, 3]) == 3
 
 
 def test_an_interrupt_frees_the_model(train, monkeypatch):

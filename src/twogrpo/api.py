@@ -67,6 +67,8 @@ def dpo(recipe: str | Path | None = None, *, callback: Callback | None = None, *
     pairs = load_pairs(config.data, "train", config.data_dir)
     named = zip(naming.source_names(config.eval_data), config.eval_data, strict=True)
     held_out = {name: load_pairs(source, "test", config.data_dir) for name, source in named}
+    if not config.as_chat and all(isinstance(p.prompt, str) for rows in (pairs, *held_out.values()) for p in rows):
+        config.chat_template = False  # so that the model card and `generate` use none either
     with _run_folder(config, [config.data, *config.eval_data]) as folder:
         from twogrpo.loop import Job, run_training
 

@@ -5,6 +5,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from twogrpo import defaults, ranks, resume
@@ -15,6 +16,7 @@ from twogrpo.interrupts import Interrupts
 from twogrpo.memory import check_fits
 from twogrpo.model import Chat, Lora, Policy, adapter_config, load_policy
 from twogrpo.pair_trainer import PairTrainer
+from twogrpo.problems import fingerprint, pairs_fingerprint
 from twogrpo.problems.prompts import MATH_INSTRUCTION
 from twogrpo.report import write_report
 from twogrpo.report.page import check_replaceable
@@ -45,9 +47,9 @@ class Job:
     grader: Grader | None  # pairs need none
     callback: Callable[[dict[str, Any]], object] | None
 
-    @property
+    @cached_property
     def asks_for_box(self) -> bool:
-        return getattr(self.data[0], "instruction", "") == MATH_INSTRUCTION
+        return any(getattr(row, "instruction", "") == MATH_INSTRUCTION for row in self.data)
 
 
 def run_training(job: Job, folder: RunFolder) -> Result:
@@ -122,6 +124,7 @@ class _Run:
             trainer.stream.left_out, trainer.learner.loss_scale = set(state.left_out), state.loss_scale
             folder.rewind(state.step)
         else:
+            check_replaceable(folder.path / "report.html")
             folder.clear()  # only now, when the new run is known to start
         self.hashes |= resume.hash_rewards(config)
         folder.write_config(self._recipe())
@@ -192,7 +195,8 @@ class _Run:
             if name not in done:
                 display.evaluating(name)
                 scores, groups = self.trainer.evaluate(name, data)
-                line = {"step": step, "data": name, **scores}
+                content = fingerprint(data) if self.job.grader else pairs_fingerprint(data)
+                line = {"step": step, "data": name, **scores, "fingerprint": content[:16]}
                 self.folder.log_evaluation(line, groups)
                 trackers.evaluation(line)
                 display.evaluated(line)
@@ -216,6 +220,7 @@ class _Run:
 
     def _save_what_is_whole(self) -> None:
         self.interrupts.hold()
+        self.trainer.policy.restore()
         try:
             self._save()
             if self.saved_step:

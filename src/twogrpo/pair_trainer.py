@@ -22,7 +22,7 @@ class PairTrainer(Stepper):
         self.as_chat, self.max_tokens = config.as_chat, min(config.max_tokens or policy.context, policy.context)
         problems = list(map(self._problem, pairs))
         self.stream = PromptStream(problems, lambda problem: self._group(problem).prompt_tokens, config.seed)
-        if chat.use_template and isinstance(problems[0].prompt, str):
+        if chat.tokenizer.chat_template and isinstance(problems[0].prompt, str):
             log.warning("The pairs are plain text, so each side continues its prompt. For a chat, add --as-chat.")
 
     def _problem(self, pair: Pair) -> Problem:

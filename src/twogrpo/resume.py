@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -79,10 +80,20 @@ def hash_rewards(config: RunConfig) -> dict[str, str]:
 
 def _source(function: Any) -> str | None:
     function = getattr(function, "func", function)  # functools.partial
+    if getattr(function, "__name__", "") == "<lambda>":  # its source is the whole line, with the call to train
+        return _compiled(function.__code__)
     try:
         return inspect.getsource(function if inspect.isroutine(function) else type(function).__call__)
     except (OSError, TypeError):  # typed at a prompt, or compiled: then only its name is compared
         return None
+
+
+def _compiled(code: CodeType) -> str:
+    constants = [
+        _compiled(c) if isinstance(c, CodeType) else sorted(map(repr, c)) if isinstance(c, frozenset) else c
+        for c in code.co_consts
+    ]
+    return repr((code.co_code, code.co_names, constants))
 
 
 def check_unchanged(run: Path, state: checkpoints.State, hashes: dict[str, str], advice: str = "") -> None:

@@ -8,19 +8,22 @@ from itertools import cycle
 from statistics import fmean
 
 from twogrpo import ranks
-from twogrpo.config import EvalConfig, TrainConfig
+from twogrpo.config import AnalyzeConfig, EvalConfig, TrainConfig
 from twogrpo.errors import UnusableRow, UserError
 from twogrpo.learning import is_tied
 from twogrpo.model import Chat, Policy, StopStrings, encode_images
 from twogrpo.problems import model_prompt
 from twogrpo.prompt_stream import Draw, PromptStream
 from twogrpo.rewards import Grader
-from twogrpo.sampling import Request, Sampling, make_sampler
+from twogrpo.sampling import Request, Sampling, check_engine, make_sampler
 from twogrpo.types import Budget, Group, Problem, Rollout
 
+SamplingConfig = TrainConfig | EvalConfig | AnalyzeConfig
 
-def load_chat(config: TrainConfig | EvalConfig, *data_sets: Sequence[Problem]) -> Chat:
-    """Fails now, before any weights load, if the model cannot take the data's images."""
+
+def load_chat(config: SamplingConfig, *data_sets: Sequence[Problem]) -> Chat:
+    """Fails now, before any weights load, if the model or the engine cannot take the data's images."""
+    check_engine(config.engine, config.temperature, images=any(p.images for rows in data_sets for p in rows))
     chat = Chat.load(config.model, config, config.max_pixels)
     for problems in data_sets:
         if problem := next((problem for problem in problems if problem.images), None):
@@ -30,9 +33,7 @@ def load_chat(config: TrainConfig | EvalConfig, *data_sets: Sequence[Problem]) -
 
 
 class GroupSampler:
-    def __init__(
-        self, policy: Policy, chat: Chat, grader: Grader, budget: Budget, config: TrainConfig | EvalConfig
-    ) -> None:
+    def __init__(self, policy: Policy, chat: Chat, grader: Grader, budget: Budget, config: SamplingConfig) -> None:
         assert config.max_new_tokens
         self.policy, self.chat, self.grader, self.sampler = policy, chat, grader, make_sampler(policy, budget, config)
         self.context, self.max_new_tokens = policy.context, config.max_new_tokens

@@ -5,10 +5,11 @@ from dataclasses import fields, replace
 from statistics import fmean
 
 from twogrpo.config import EvalConfig, TrainConfig
+from twogrpo.defaults import answer_to_learn
 from twogrpo.learning import Objective, is_tied
 from twogrpo.model import Chat, Policy
 from twogrpo.prompt_stream import Draw, PromptStream
-from twogrpo.rewards import Grader, literal_answer
+from twogrpo.rewards import Grader
 from twogrpo.rollouts import GroupSampler, merge_metrics, resample
 from twogrpo.sampling import Sampling
 from twogrpo.sources import data_weights
@@ -60,7 +61,7 @@ class Trainer(Stepper):
 
     def _with_answer(self, group: Group) -> Group | None:
         """Where all rollouts miss a literal answer by as much, that answer takes the last one's place, and wins."""
-        answer = literal_answer(group.problem, self.config.reward) if self.config.learn_from_answers else None
+        answer = answer_to_learn(group.problem, self.config)
         scores = [rollout.scores.get("exact", rollout.scores.get("json")) for rollout in group.rollouts]
         if answer is None or None in scores or not is_tied(scores) or (scores[0] or 0) >= FULL_REWARD:
             return None

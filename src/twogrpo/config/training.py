@@ -32,7 +32,7 @@ class _Learning(Settings):
     lr: float | None = Field(
         None,
         ge=0,
-        description="learning rate (default: 1e-6 x max(1, prompts per update / 32); 10 times that for LoRA)",
+        description="learning rate (default: 1e-6 x max(1, prompts per update / 32), or 2e-5 for labels; x 10 for LoRA)",
     )
     warmup_steps: int = Field(10, ge=0, description="steps over which the rate rises to --lr")
     weight_decay: float = Field(0.01, ge=0, description="AdamW's decay")
@@ -79,7 +79,9 @@ class _Method(Settings):
         True, description="divide advantages by the group's std; without, small gaps stay small"
     )
     learn_from_answers: bool = Field(
-        True, description="with exact or json, a row's own answer is the preferred side where all rollouts are wrong"
+        True,
+        description="with exact or json, a row's own answer is the preferred side where all rollouts are wrong, "
+        "and the defaults are 60 steps of 16 prompts with a short token limit",
     )
     eval_samples: int = Field(4, ge=1, description="completions for each held-out problem")
     merge_adapter: bool | None = Field(None, description="sample from a merged copy under LoRA (default: if it fits)")

@@ -38,6 +38,7 @@ class Policy:
         self.attention_layers: list[AttentionLayer] = []  # empty if the model must take the plain path
         self.trained: dict[str, nn.Parameter] = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         self.masters: dict[str, Tensor] = dict(self.trained)
+        self._displaced: dict[str, Tensor] = {}
         self.version = 0  # counts changes of the weights, for a sampler that keeps a copy
         self.shards = 1  # over how many ranks the masters are spread
 
@@ -68,14 +69,19 @@ class Policy:
     @contextmanager
     def using(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
         """Let the model run with other values of its trained weights."""
-        own = {name: parameter.data for name, parameter in self.trained.items()}
+        self._displaced = {name: parameter.data for name, parameter in self.trained.items()}
         try:
             for name, parameter in self.trained.items():
                 parameter.data = weights[name].data
             yield
         finally:
-            for name, parameter in self.trained.items():
-                parameter.data = own[name]
+            self.restore()
+
+    def restore(self) -> None:
+        """End `using`, even if an interrupt cut its own end short."""
+        for name, own in self._displaced.items():
+            self.trained[name].data = own
+        self._displaced = {}
 
     def gated(self, function: Callable[..., Any], layer: nn.Module | None = None) -> Callable[..., Any]:
         """A learner's pass through the model, or through one layer, with any shards of its weights brought in."""

@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from importlib import import_module
-from os.path import abspath
 from pathlib import Path
 from typing import Any
 
@@ -53,10 +52,12 @@ def best_step(evaluations: list[dict[str, Any]], steps: Iterable[int]) -> int | 
     """Of these steps, the latest with the best mean over the held-out sets that were scored last."""
     scores: defaultdict[int, dict[str, float]] = defaultdict(dict)
     for line in evaluations:
-        scores[line["step"]][abspath(line["data"])] = (
-            line.get("greedy", line["mean"]) if "mean" in line else -line["loss"]
-        )
-    scored = [step for step in steps if step in scores and scores[step].keys() == scores[max(scores)].keys()]
+        score = line.get("greedy", line["mean"]) if "mean" in line else -line["loss"]
+        scores[line["step"]][line.get("fingerprint", line["data"])] = score  # a resume may spell its path otherwise
+    sets = [own.keys() for own in scores.values()]
+    if len(sets) > 1 and sets[-1] < sets[-2]:  # that evaluation was cut short
+        sets.pop()
+    scored = [step for step in steps if step in scores and scores[step].keys() == sets[-1]]
     return max(scored, key=lambda step: (sum(scores[step].values()), step), default=None)
 
 
@@ -83,11 +84,11 @@ def save(folder: RunFolder, state: State, policy: Policy, optimizer: torch.optim
         path.mkdir()
         (path / "state.json").write_text(json.dumps({"format": FORMAT, **asdict(state)}))
         if policy.shards > 1:
-            checksums = _save_shards(weights | moments, path) | {"state.json": _checksum(path / "state.json")}
+            checksums = _save_shards(weights | moments, path) | {"state.json": checksum(path / "state.json")}
         else:
             save_file(weights, path / "weights.safetensors")
             save_file(moments, path / "optimizer.safetensors")
-            checksums = {file.name: _checksum(file) for file in sorted(path.iterdir())}
+            checksums = {file.name: checksum(file) for file in sorted(path.iterdir())}
         (path / CHECKSUMS).write_text(json.dumps(checksums))
 
 
@@ -103,11 +104,11 @@ def _save_shards(tensors: dict[str, Tensor], path: Path | None) -> dict[str, str
             failures = [cause for cause, _ in error.failures.values()]
     if failures and path:
         raise OSError(failures[0])
-    own = {file.name: _checksum(file) for file in folder.glob(f"shard-{ranks.rank() + 1:05}-*")}
-    return {name: checksum for part in ranks.gather(own) for name, checksum in part.items()}
+    own = {file.name: checksum(file) for file in folder.glob(f"shard-{ranks.rank() + 1:05}-*")}
+    return {name: value for part in ranks.gather(own) for name, value in part.items()}
 
 
-def _checksum(path: Path) -> str:
+def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxh3_64).hexdigest()
 
@@ -119,8 +120,8 @@ def verify(path: Path) -> None:
             for name in ("weights", "optimizer"):
                 safe_open(path / f"{name}.safetensors", "pt")  # checks its length
             return
-        for name, checksum in json.loads((path / CHECKSUMS).read_bytes()).items():
-            if _checksum(path / name) != checksum:
+        for name, written in json.loads((path / CHECKSUMS).read_bytes()).items():
+            if checksum(path / name) != written:
                 raise ValueError(f"{name} is not as it was written")
     except (OSError, ValueError, SafetensorError) as error:
         raise Damaged(path, error) from error

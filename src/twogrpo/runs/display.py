@@ -121,7 +121,8 @@ class Display:
         # Models soon learn to be brief, so a bare majority must last before it is worth a word.
         cut = [m["cut_off_share"] for m in self.recent[-CUT_OFF_STEPS:]]
         lasts = len(cut) == CUT_OFF_STEPS or step == self.steps
-        if not self.warned_of_limit and (cut[-1] > 0.9 or (lasts and min(cut) > 0.5)):
+        is_taught = "answered_share" in metrics  # the row's own answer shows it how to stop
+        if not (self.warned_of_limit or is_taught) and (cut[-1] > 0.9 or (lasts and min(cut) > 0.5)):
             self.warned_of_limit = True
             log.warning(
                 "%.0f%% of the rollouts hit the token limit before they ended. Raise --max-new-tokens, or %s.",

@@ -50,11 +50,11 @@ def run_analysis(config: AnalyzeConfig, grader: Grader, problems: list[Problem])
 def _measure(config: AnalyzeConfig, grader: Grader, problems: list[Problem]) -> dict[str, Any]:
     device = choose_device(config.device)
     config.max_new_tokens = config.max_new_tokens or (4096 if device.type == "cuda" else 512)
-    chat = load_chat(config, problems)  # type: ignore[arg-type]
+    chat = load_chat(config, problems)
     dtype = choose_dtype(config.dtype, device)
     policy = load_policy(config.model, device, dtype, train=False, trusted=config.trust_remote_code)
     budget = plan_budget(policy, config)
-    sampler = GroupSampler(policy, chat, grader, budget, config)  # type: ignore[arg-type]
+    sampler = GroupSampler(policy, chat, grader, budget, config)
     stream = PromptStream(problems, sampler.encode, config.seed)
     draws = stream.take(min(config.prompts or (512 if device.type == "cuda" else 64), len(problems)))
     draws = [draw for draw in draws if draw.key[-1] < len(problems)]  # none twice, where rows were left out

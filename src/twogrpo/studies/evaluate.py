@@ -81,7 +81,7 @@ def evaluate(
 
 
 def _label_scores(reward: str, problems: Sequence[Problem], greedy: list[Group]) -> dict[str, Any]:
-    """Greedy accuracy, overall and by label, beside that of always giving the commonest label. No other reward counts."""
+    """Greedy accuracy under that reward alone, by label too, beside that of always giving the commonest label."""
     earned = {id(group.problem): group.rollouts[0].scores[reward] or 0.0 for group in greedy}
     by_label: defaultdict[str, list[Problem]] = defaultdict(list)
     for problem in problems:
