@@ -8,11 +8,11 @@ from written_runs import Parsed, write_run
 import twogrpo
 from twogrpo import UserError, api
 from twogrpo.cli import main
-from twogrpo.report import write_report
-from twogrpo.report.comparison import by_method
-from twogrpo.report.curves import held_out_charts
-from twogrpo.report.intervals import share, t_95
-from twogrpo.report.reading import compared_runs, read_run
+from twogrpo.reports import write_report
+from twogrpo.reports.comparison import by_method
+from twogrpo.reports.curves import held_out_charts
+from twogrpo.reports.intervals import share, t_95
+from twogrpo.reports.reading import compared_runs, read_run
 from twogrpo.runs.folder import read_lines
 from twogrpo.studies.compare import as_text, run_comparison, summarize
 

@@ -8,9 +8,9 @@ from written_runs import Parsed, completion, evaluation, write_lines, write_run
 
 import twogrpo
 from twogrpo.cli import main
-from twogrpo.report import curves, write_report
-from twogrpo.report.page import Chart, Series
-from twogrpo.report.reading import read_run
+from twogrpo.reports import curves, write_report
+from twogrpo.reports.page import Chart, Series
+from twogrpo.reports.reading import read_run
 
 HOSTILE = (
     "</pre></td></svg></title><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">"
@@ -167,7 +167,7 @@ def test_nothing_runs_in_a_browser(hostile_page, tmp_path):
 
 def test_reports_need_no_torch_and_trackers_no_matplotlib(tmp_path):
     script = (
-        "import sys, twogrpo, twogrpo.report.trackers; assert 'matplotlib' not in sys.modules;"
+        "import sys, twogrpo, twogrpo.reports.trackers; assert 'matplotlib' not in sys.modules;"
         "twogrpo.report(sys.argv[1]); twogrpo.report(sys.argv[1]); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, write_run(tmp_path / "run")], check=True)

@@ -8,7 +8,7 @@ import pytest
 from written_runs import evaluation, write_lines
 
 from twogrpo import UserError
-from twogrpo.report.trackers import Trackers, check_installed
+from twogrpo.reports.trackers import Trackers, check_installed
 
 
 def attempt(names, folder, first_step, last_step, reward):

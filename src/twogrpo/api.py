@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +21,8 @@ from twogrpo.errors import UserError
 from twogrpo.grading import grade_rows
 from twogrpo.problems import fingerprint, load_pairs, model_prompt, pairs_fingerprint
 from twogrpo.recipe import build, over_recipe, train_config
-from twogrpo.report.trackers import check_installed
+from twogrpo.reports import write_report
+from twogrpo.reports.trackers import check_installed
 from twogrpo.rewards import make_grader
 from twogrpo.runs.folder import RunFolder
 from twogrpo.runs.summary import average
@@ -135,19 +135,23 @@ def analyze(**settings: Any) -> dict[str, Any]:
     config = build(AnalyzeConfig, settings)
     problems = sources.one_source(config, config.data, "train")
     with make_grader(config, problems) as grader:
-        return import_module("twogrpo.studies.analyze").run_analysis(config, grader, problems)  # type: ignore[no-any-return]
+        from twogrpo.studies.analyze import run_analysis
+
+        return run_analysis(config, grader, problems)
 
 
 def compare(recipe: str | Path | None = None, **settings: Any) -> dict[str, Any]:
     """Train several methods over several seeds, or go on doing so. Returns summary.json."""
     ranks.refuse("compare")
-    return import_module("twogrpo.studies.compare").run_comparison(recipe, settings, train)  # type: ignore[no-any-return]
+    from twogrpo.studies.compare import run_comparison
+
+    return run_comparison(recipe, settings, train)
 
 
 def report(*runs: str | Path, **settings: Any) -> Path:
     """Write one offline page for these run folders, and return its path."""
     config = build(ReportConfig, {"runs": list(runs), **settings})
-    return import_module("twogrpo.report").write_report(config.runs, config.output)  # type: ignore[no-any-return]
+    return write_report(config.runs, config.output)
 
 
 def export(run: str | Path, **settings: Any) -> Path:

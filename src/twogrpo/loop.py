@@ -18,9 +18,9 @@ from twogrpo.model import Chat, Lora, Policy, adapter_config, load_policy
 from twogrpo.pair_trainer import PairTrainer
 from twogrpo.problems import fingerprint, pairs_fingerprint
 from twogrpo.problems.prompts import MATH_INSTRUCTION
-from twogrpo.report import write_report
-from twogrpo.report.page import check_replaceable
-from twogrpo.report.trackers import Trackers
+from twogrpo.reports import write_report
+from twogrpo.reports.page import check_replaceable
+from twogrpo.reports.trackers import Trackers
 from twogrpo.result import Result
 from twogrpo.rewards import Grader
 from twogrpo.rollouts import load_chat

@@ -32,7 +32,7 @@ class _Learning(Settings):
     lr: float | None = Field(
         None,
         ge=0,
-        description="learning rate (default: 1e-6 x max(1, prompts per update / 32), or 2e-5 for labels; x 10 for LoRA)",
+        description="learning rate (default: 1e-6 x max(1, prompts per update / 32); labels 2e-5; x 10 for LoRA)",
     )
     warmup_steps: int = Field(10, ge=0, description="steps over which the rate rises to --lr")
     weight_decay: float = Field(0.01, ge=0, description="AdamW's decay")

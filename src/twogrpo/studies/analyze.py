@@ -12,7 +12,7 @@ from twogrpo.model import load_policy
 from twogrpo.naming import source_name
 from twogrpo.problems import text_of
 from twogrpo.prompt_stream import PromptStream
-from twogrpo.report.page import check_replaceable
+from twogrpo.reports.page import check_replaceable
 from twogrpo.rewards import Grader
 from twogrpo.rollouts import GroupSampler, load_chat
 from twogrpo.runs.display import Display

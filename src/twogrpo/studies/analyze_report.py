@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from twogrpo.report.page import Chart, Page, Series
+from twogrpo.reports.page import Chart, Page, Series
 from twogrpo.studies.bootstrap import Estimate
 
 Results = dict[str, Any]

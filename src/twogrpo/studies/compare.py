@@ -12,10 +12,10 @@ from twogrpo.config.compare import PER_RUN, Comparison
 from twogrpo.errors import UserError
 from twogrpo.problems import fingerprint
 from twogrpo.recipe import build, flag, read_recipe, train_config, unknown_setting
-from twogrpo.report import write_report
-from twogrpo.report.comparison import method_name, notes, summarize, tables
-from twogrpo.report.page import begins_with, check_replaceable
-from twogrpo.report.reading import Run, compared_runs, read_run
+from twogrpo.reports import write_report
+from twogrpo.reports.comparison import method_title, notes, summarize, tables
+from twogrpo.reports.page import begins_with, check_replaceable
+from twogrpo.reports.reading import Run, compared_runs, read_run
 from twogrpo.runs.folder import MARKER, RunFolder
 from twogrpo.types import Problem
 
@@ -55,7 +55,8 @@ def run_comparison(recipe: str | Path | None, settings: dict[str, Any], train: C
             own = _settings(comparison, config, method, seed)
             done = _is_done(own["output"], comparison.keep_weights)
             print(
-                f"Run {number} of {len(jobs)}: {method_name(method)}, seed {seed}{', finished' * done}", file=sys.stderr
+                f"Run {number} of {len(jobs)}: {method_title(method)}, seed {seed}{', finished' * done}",
+                file=sys.stderr,
             )
             if not done:
                 train(None, **base | own)

@@ -2,8 +2,8 @@
 
 from itertools import islice
 
-from twogrpo.report.page import Page
-from twogrpo.report.reading import Line, Run
+from twogrpo.reports.page import Page
+from twogrpo.reports.reading import Line, Run
 from twogrpo.types import FULL_REWARD
 
 SHOWN = 3

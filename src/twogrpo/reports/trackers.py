@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from twogrpo.errors import UserError
-from twogrpo.report.reading import number
+from twogrpo.reports.reading import number
 from twogrpo.runs.folder import MARKER, read_lines
 
 Log = Callable[[int, dict[str, float]], None]

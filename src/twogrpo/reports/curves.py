@@ -7,9 +7,9 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from twogrpo.report.charts import COLORS, Chart, Series
-from twogrpo.report.intervals import margin
-from twogrpo.report.reading import Line, Run, number
+from twogrpo.reports.charts import COLORS, Chart, Series
+from twogrpo.reports.intervals import margin
+from twogrpo.reports.reading import Line, Run, number
 
 Runs = dict[str, list[Run]]
 MOST_POINTS = 200

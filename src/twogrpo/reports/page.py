@@ -6,7 +6,7 @@ from pathlib import Path
 from uuid import uuid4
 
 from twogrpo.errors import UserError
-from twogrpo.report.charts import Chart, Series, visible
+from twogrpo.reports.charts import Chart, Series, visible
 
 __all__ = ["Chart", "Page", "Series", "check_replaceable"]
 

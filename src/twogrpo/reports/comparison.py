@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from twogrpo.errors import UserError
-from twogrpo.report.intervals import estimate, share
-from twogrpo.report.reading import Run, read_run
+from twogrpo.reports.intervals import estimate, share
+from twogrpo.reports.reading import Run, read_run
 from twogrpo.runs.summary import average
 
 Methods = dict[str, list[Run]]
@@ -84,7 +84,7 @@ def _scores(runs: list[Run], data: str) -> dict[str, dict[int, float]]:
     return scores
 
 
-def method_name(method: str) -> str:
+def method_title(method: str) -> str:
     return f"{method.removesuffix('+rs')}-GRPO{'+RS' * method.endswith('+rs')}"
 
 
@@ -98,7 +98,7 @@ def _cell(figure: dict[str, Any], percent: bool = True, digits: int = 1) -> str:
 
 def tables(summary: dict[str, Any]) -> Iterator[Table]:
     """Each as a title, a header and rows of text."""
-    methods = {method_name(name): method for name, method in summary["methods"].items()}
+    methods = {method_title(name): method for name, method in summary["methods"].items()}
     for data in sorted(summary["methods"][summary["reference"]]["data"], key=lambda name: name != "average"):
         keys = ("untrained", "score", "score_share", "gain", "gain_share")
         rows = [
@@ -124,7 +124,7 @@ def tables(summary: dict[str, Any]) -> Iterator[Table]:
 
 
 def notes(summary: dict[str, Any]) -> Iterator[str]:
-    reference = method_name(summary["reference"])
+    reference = method_title(summary["reference"])
     yield f"Shares are of {reference}, over the seeds that both methods have."
     yield "± gives a 95% confidence interval over seeds."
     if any(len(method["seeds"]) == 1 for method in summary["methods"].values()):

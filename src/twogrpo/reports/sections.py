@@ -6,11 +6,11 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from twogrpo.report import comparison, curves
-from twogrpo.report.curves import Runs
-from twogrpo.report.page import Page
-from twogrpo.report.reading import Line, Run, compared_runs, number, read_run
-from twogrpo.report.samples import add_samples
+from twogrpo.reports import comparison, curves
+from twogrpo.reports.curves import Runs
+from twogrpo.reports.page import Page
+from twogrpo.reports.reading import Line, Run, compared_runs, number, read_run
+from twogrpo.reports.samples import add_samples
 from twogrpo.runs.summary import score
 
 MOST_SAMPLED_RUNS = 6
@@ -25,7 +25,7 @@ def build_page(folders: list[Path]) -> Page:
     page = Page(os.path.basename(os.path.abspath(folders[0])) if len(folders) == 1 else f"{len(runs)} runs")
 
     if len(folders) == 1 and inner[0] != folders and (methods := comparison.by_method(every)):
-        runs = {comparison.method_name(name): seeds for name, seeds in methods.items()}
+        runs = {comparison.method_title(name): seeds for name, seeds in methods.items()}
         summary = comparison.summarize(paths)
         page.note(" ".join(comparison.notes(summary)))
         for title, header, rows in comparison.tables(summary):
