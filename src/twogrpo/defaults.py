@@ -90,7 +90,7 @@ def _suited(config: TrainConfig, problems: Sequence[Problem], on_cuda: bool, thi
     per_step = config.prompts_per_step or max(min(most, len(problems)), config.prompts_per_update or 1)
     per_update = min(config.prompts_per_update or max(1, ROLLOUTS_PER_UPDATE // config.group_size), per_step)
     epoch = math.ceil(len(problems) / per_step)
-    suited = {
+    suited: dict[str, Any] = {
         "prompts_per_step": per_step,
         "prompts_per_update": per_update,
         "lr": 1e-6 * max(1, per_update / 32),

@@ -16,12 +16,16 @@ class Worker(Protocol):
         """Wait until it is gone."""
 
 
+from twogrpo import ranks
+
 W = TypeVar("W", bound=Worker)
 T = TypeVar("T")
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """This rank's share of them."""
+    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(1, usable // ranks.on_this_node())
 
 
 class Pool(Generic[W]):

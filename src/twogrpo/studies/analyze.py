@@ -8,6 +8,7 @@ from twogrpo.config import AnalyzeConfig
 from twogrpo.defaults import START_AFRESH
 from twogrpo.errors import UserError
 from twogrpo.hardware import choose_device, choose_dtype, release_memory
+from twogrpo.memory import check_fits
 from twogrpo.model import load_policy
 from twogrpo.naming import source_name
 from twogrpo.problems import text_of
@@ -52,6 +53,7 @@ def _measure(config: AnalyzeConfig, grader: Grader, problems: list[Problem]) -> 
     config.max_new_tokens = config.max_new_tokens or (4096 if device.type == "cuda" else 512)
     chat = load_chat(config, problems)
     dtype = choose_dtype(config.dtype, device)
+    check_fits(config, device, dtype)
     policy = load_policy(config.model, device, dtype, train=False, trusted=config.trust_remote_code)
     budget = plan_budget(policy, config)
     sampler = GroupSampler(policy, chat, grader, budget, config)
