@@ -128,7 +128,10 @@ def test_a_comparison_resumes_grows_and_refuses_changes(settings):
             raise KeyboardInterrupt
         return lowercase_first(completions)
 
-    settings["reward"] = interrupted
+    def edited(completions, **_):
+        return [1.0] * len(completions)
+
+    settings["reward"], edited.__name__ = interrupted, interrupted.__name__
     with pytest.raises(KeyboardInterrupt):
         twogrpo.compare(**settings)
     assert list(json.loads((output / "summary.json").read_text())["methods"]) == ["2"]
@@ -157,7 +160,7 @@ def test_a_comparison_resumes_grows_and_refuses_changes(settings):
         ({"protocol": "ablation"}, "--prompts-per-update was 2 and is now 4"),
         ({"eval_samples": 1}, "--eval-samples was 2"),
         ({"eval_data": ROWS[3:]}, "prompts or answers.* changed"),
-        ({"reward": lowercase_first}, "reward 1 changed"),
+        ({"reward": edited}, "reward 1 changed"),
         ({"data": ROWS[1:]}, "prompts or answers.* changed"),
     ]:
         with pytest.raises(UserError, match=message):

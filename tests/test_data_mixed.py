@@ -36,7 +36,9 @@ def test_each_set_gets_its_reward():
     assert settled(data=[MATH, CODE], holdout=1) == ([], ["math", "code"], ["math", "code"])
     assert settled(data=MATH, eval_data=[CODE, "arithmetic"]) == ([], ["math"], ["code", "math"])
     given = {"data": [LABELS, MATH], "data_rewards": ["exact", len], "reward": max}
-    assert settled(**given, eval_data=[iter(MATH), LABELS, CODE]) == ([max], ["exact", len], [len, "exact", "code"])
+    assert settled(**given, eval_data=[iter(MATH), LABELS]) == ([max], ["exact", len], [len, "exact"])
+    with pytest.raises(UserError, match="one for each --eval-data"):
+        settled(**given, eval_data=[[row | {"id": 1} for row in LABELS]])
     assert settled(data=[MATH, MATH], data_rewards=["math", "exact", len], eval_data=MATH)[2] == [len]
     held_out = sources.evaluation_data(EvalConfig(model="m", data=[CODE, MATH]))
     assert [rewards(part) for part in held_out.values()] == [{"": "code"}, {"": "math"}]

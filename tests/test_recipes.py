@@ -12,6 +12,7 @@ from twogrpo import defaults, sources
 from twogrpo.cli import main
 from twogrpo.recipe import read_recipe, shipped_recipes, train_config
 from twogrpo.runs.summary import average
+from twogrpo.types import Problem
 
 PAPER = sorted(shipped_recipes().keys() - {"quickstart"})
 BENCHMARKS = ["math500", "amc23", "minerva", "aime25", "olympiad"]
@@ -36,7 +37,9 @@ def data_dir(tmp_path_factory):
 @pytest.mark.parametrize("recipe", ["math-1.5b", "math-7b", "dapo-1.5b", "dapo-7b"])
 @pytest.mark.parametrize(("method", "per_update", "lr"), [("2", 256, 8e-6), ("2+rs", 256, 8e-6), ("16", 32, 1e-6)])
 def test_the_papers_settings(recipe, method, per_update, lr):
-    config = defaults.resolve(train_config(recipe, {"method": method}), 7500, on_cuda=False)
+    config = defaults.resolve(
+        train_config(recipe, {"method": method}), [Problem("", "1", {}, "", 1)] * 7500, on_cuda=False
+    )
     assert (config.prompts_per_step, config.prompts_per_update, config.lr, config.steps) == (512, per_update, lr, 150)
     assert (config.max_new_tokens, config.eval_samples, config.eval_data) == (4096, 32, BENCHMARKS)
 

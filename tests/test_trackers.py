@@ -72,9 +72,9 @@ def test_wandb_continues_the_same_run(tmp_path, monkeypatch):
     assert runs[0][0] == runs[1][0] != runs[2][0]
 
 
-def test_a_missing_library_names_its_extra_even_beside_a_folder_of_its_logs(tmp_path, monkeypatch):
+def test_a_missing_library_is_named_even_beside_a_folder_of_its_logs(tmp_path, monkeypatch):
     (tmp_path / "wandb").mkdir()
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     monkeypatch.delitem(sys.modules, "wandb", raising=False)
-    with pytest.raises(UserError, match=r"twogrpo\[wandb\]"):
+    with pytest.raises(UserError, match="pip install wandb"):
         check_installed(["wandb"])

@@ -47,6 +47,14 @@ def saved_config(run: Path) -> RunConfig:
     return _with(build(TrainConfig, recipe), {"prompt_template": recipe.get("prompt_template")})  # as it was used
 
 
+def keep_template(config: TrainConfig, run: Path) -> None:
+    """A run of format 1 goes on with a typed \\n as two characters."""
+    if config.prompt_template and not config.overwrite and any(run.glob("checkpoints/step-*")):
+        saved = getattr(saved_config(run), "prompt_template", None)
+        if saved and with_line_breaks(saved) == config.prompt_template:
+            config.prompt_template = saved
+
+
 def resolve(config: C, data: Sequence[Any], on_cuda: bool, saved: RunConfig | None = None, thinks: bool = False) -> C:
     if saved:
         if type(saved) is not type(config):
@@ -54,9 +62,6 @@ def resolve(config: C, data: Sequence[Any], on_cuda: bool, saved: RunConfig | No
             raise UserError(f"{config.output} holds a run of `twogrpo {verb}`. {START_AFRESH}")
         unset = (name for name in WORKED_OUT if getattr(config, name, 0) in (None, "auto"))
         config = _with(config, {name: getattr(saved, name) for name in unset})
-        template = getattr(saved, "prompt_template", None)
-        if template and with_line_breaks(template) == getattr(config, "prompt_template", None):
-            config = _with(config, {"prompt_template": template})  # in a run of format 1, a typed \n stayed as it was
     if isinstance(config, DpoConfig):
         per_step = config.prompts_per_step or min(PAIRS_PER_STEP, len(data))
         epoch = math.ceil(len(data) / per_step)

@@ -7,6 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Generic, Protocol, TypeVar
 
+from twogrpo import ranks
+
 
 class Worker(Protocol):
     def interrupt(self) -> None:
@@ -15,8 +17,6 @@ class Worker(Protocol):
     def stop(self) -> None:
         """Wait until it is gone."""
 
-
-from twogrpo import ranks
 
 W = TypeVar("W", bound=Worker)
 T = TypeVar("T")
