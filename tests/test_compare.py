@@ -196,3 +196,8 @@ def test_mistakes_are_refused_before_anything_is_written(arguments, file, messag
     (tmp_path / file).write_text("mine")
     assert main(f"compare quickstart --output {tmp_path} {arguments}".split()) == 2
     assert message in capsys.readouterr().err and [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_comparison_on_labels_is_of_the_papers_methods(settings):
+    twogrpo.compare(**settings | {"reward": "exact", "methods": [2]})
+    assert not any("answered_share" in line for line in read_lines(settings["output"] / "2/seed-0/metrics.jsonl"))

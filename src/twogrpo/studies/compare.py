@@ -34,6 +34,8 @@ def run_comparison(recipe: str | Path | None, settings: dict[str, Any], train: C
         raise UserError("A comparison needs held-out problems to score. Give --eval-data.")
     if config.objective == "dpo":
         raise UserError("compare is for GRPO's group sizes. Train with --objective dpo, and give `report` both runs.")
+    if "learn_from_answers" not in base and any(defaults.answer_to_learn(problem, config) for problem in problems):
+        base["learn_from_answers"] = config.learn_from_answers = False  # it is no part of the paper's methods
     inputs = _hash_inputs(config, problems, *held_out.values())
 
     with RunFolder(output) as folder:
@@ -79,7 +81,6 @@ def _read_settings(recipe: str | Path | None, settings: dict[str, Any]) -> tuple
             raise unknown_setting(name, CompareConfig.model_fields)
     flags = dict(settings)
     own = {name: given.pop(name) for given in (from_recipe, flags) for name in Comparison.model_fields if name in given}
-    from_recipe.setdefault("learn_from_answers", False)  # it is no part of the paper's methods
     comparison, config = build(Comparison, own), train_config(from_recipe, flags)
     return comparison, {name: getattr(config, name) for name in config.model_fields_set}
 
