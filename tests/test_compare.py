@@ -198,6 +198,15 @@ def test_mistakes_are_refused_before_anything_is_written(arguments, file, messag
     assert message in capsys.readouterr().err and [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
+def test_fast_is_compared_with_plain_pairs_whatever_the_recipe_says(settings, tmp_path):
+    (tmp_path / "recipe.yaml").write_text("method: fast")
+    summary = twogrpo.compare(tmp_path / "recipe.yaml", **settings | {"methods": ["fast", 2]})
+    assert (summary["reference"], list(summary["methods"])) == ("2", ["2", "fast"])
+    runs = [read_run(path).settings for path in compared_runs(settings["output"])]
+    assert [(run["zero_baseline"], run["passes"], run["lr"]) for run in runs] == [(False, 1, 1e-3), (True, 2, 1e-3)]
+    assert "fast 2-GRPO" in as_text(summary) and "fast 2-GRPO" in (settings["output"] / "report.html").read_text()
+
+
 def test_a_comparison_on_labels_is_of_the_papers_methods(settings):
     twogrpo.compare(**settings | {"reward": "exact", "methods": [2]})
     assert not any("answered_share" in line for line in read_lines(settings["output"] / "2/seed-0/metrics.jsonl"))

@@ -43,6 +43,7 @@ DPO = f"dpo {LEARNING} --data=pairs.jsonl --as-chat --prompts-per-step=3 --eval-
 EVAL = f"eval {COMMON} --data=rows.jsonl --reward=rewards.py:lower --samples=3 --max-new-tokens=6"
 CASES = {
     "resampling": f"{TRAIN} --method=2+rs --prompts-per-update=4 --averaging=batch --eval-data=rows.jsonl[:2]",
+    "fast": f"{TRAIN} --method=fast --prompts-per-update=4",
     "kl": f"{TRAIN} --kl=0.5 --recompute-above=0 --max-grad-norm=0.1",
     "lora": f"{TRAIN} --lora-rank=2 --kl=0.5",  # two rows for three ranks
     "one-useful-group": f"{TRAIN.replace(':lower', ':one_row')} --prompts-per-step=10",
@@ -54,6 +55,7 @@ LAYOUTS = {"2-whole": (2, "--no-shard"), "2-sharded": (2, "--shard"), "3-whole":
 RUNS = [("resampling", layout) for layout in LAYOUTS]
 RUNS += [("one-useful-group", "3-whole"), ("one-useful-group", "3-sharded"), ("lora", "2-whole"), ("lora", "3-sharded")]
 RUNS += [("dpo", "2-whole"), ("dpo", "2-sharded"), ("plain-dpo", "2-sharded"), ("images", "2-sharded")]
+RUNS += [("fast", "2-whole"), ("fast", "3-sharded")]
 HALVES = [("bfloat16", "--shard"), ("float16", "--shard"), ("float16", "--no-shard")]
 
 

@@ -23,7 +23,8 @@ SHARED = Path(__file__).parents[2] / "shared" / "data"
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"method": "2+rs"}, {"method": 16, "prompts_per_update": 3}, {"lora_rank": 4, "lr": 5e-3}]
+    "settings",
+    [{}, {"method": "2+rs"}, {"method": "fast"}, {"method": 16, "prompts_per_update": 3}, {"lora_rank": 4, "lr": 5e-3}],
 )
 def test_training_learns(train, settings):
     result = train(
@@ -47,7 +48,8 @@ def test_the_run_folder(train):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"resample": True}, {"kl": 0.1, "lora_rank": 2}, {"dtype": "float16", "kl": 0.1}]
+    "settings",
+    [{}, {"resample": True}, {"method": "fast"}, {"kl": 0.1, "lora_rank": 2}, {"dtype": "float16", "kl": 0.1}],
 )
 def test_six_steps_equal_three_and_three(train, settings):
     settings = settings | {"device": "cpu"}  # a GPU sums in no fixed order

@@ -1,6 +1,5 @@
 """From a recipe and the flags or keywords over it to a checked config."""
 
-import re
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
@@ -11,12 +10,14 @@ from pydantic import ValidationError
 
 from twogrpo.config import Settings, TrainConfig
 from twogrpo.errors import UserError
+from twogrpo.methods import is_method, method_settings
 
 S = TypeVar("S", bound=Settings)
 
 RECIPES = Path(__file__).parent / "recipes"
 TRL_NAMES = {
     "num_generations": "group_size",
+    "num_iterations": "passes",
     "beta": "kl",
     "learning_rate": "lr",
     "max_completion_length": "max_new_tokens",
@@ -109,6 +110,11 @@ def train_config(recipe: str | Path | dict[str, Any] | None, overrides: Mapping[
         raise UserError("--objective dpo weighs pairs, so it needs --group-size 2.")
     if config.objective == "dpo" and config.kl:
         raise UserError("--objective dpo has the reference in its weights. Use --dpo-beta in place of --kl.")
+    if config.zero_baseline and (config.group_size != 2 or config.resample or config.objective == "dpo"):
+        raise UserError(
+            "--method fast and --zero-baseline learn from the right answers of pairs, tied ones too. "
+            "Leave out --group-size, --resample and --objective dpo."
+        )
     return config
 
 
@@ -118,11 +124,15 @@ def _expand(given: Mapping[str, Any]) -> dict[str, Any]:
     if settings.get("steps") and settings.get("epochs"):
         raise UserError("Give --steps or --epochs, not both.")
     if (method := settings.pop("method", None)) is not None:
-        match = re.fullmatch(r"(\d+)(\+rs)?", str(method).lower())
-        if not match:
-            raise UserError(f"--method cannot be {method!r}. Give a group size, with +rs to resample: 2, 2+rs, 16.")
-        if str(settings.setdefault("group_size", match[1])) != match[1]:
+        if not is_method(name := str(method).lower()):
+            raise UserError(
+                f"--method cannot be {method!r}. Give fast, or a group size from 2, with +rs to resample: 2, 2+rs, 16."
+            )
+        meant = method_settings(name)
+        settings = meant | settings
+        if str(settings["group_size"]) != str(meant["group_size"]):
             raise UserError(f"--method {method} contradicts --group-size {settings['group_size']}.")
-        if not settings.setdefault("resample", bool(match[2])) and match[2]:
-            raise UserError(f"--method {method} contradicts --no-resample.")
+        for switch in ("resample", "zero_baseline"):
+            if meant[switch] and not settings[switch]:
+                raise UserError(f"--method {method} contradicts {flag('no_' + switch)}.")
     return settings

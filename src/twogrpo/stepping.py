@@ -20,6 +20,7 @@ class Stepper(ABC):
     """`config` has been through `defaults.resolve`."""
 
     stream: PromptStream
+    passes = 1  # over a step's groups
 
     def __init__(self, config: RunConfig, policy: Policy, chat: Chat, objective: Objective, per_update: int) -> None:
         assert config.steps and config.prompts_per_step and config.lr is not None
@@ -51,7 +52,7 @@ class Stepper(ABC):
         batch, sampled, described = self._collect()
         sampled_at = time.perf_counter()
         lr = self.lr * min(1.0, number / max(1, self.settings.warmup_steps))
-        learned = self.learner.learn(batch, self.per_update, lr)
+        learned = self.learner.learn(batch, self.per_update, lr, self.passes)
         agree_on(self.budget)
         self.steps_done, end = number, time.perf_counter()
         ours = {"step": number, **learned, "lr": lr, "left_out": len(self.stream.left_out)}

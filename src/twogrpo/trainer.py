@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from statistics import fmean
 
+from twogrpo.baselines import choose_zero_baselines
 from twogrpo.config import EvalConfig, TrainConfig
 from twogrpo.defaults import answer_to_learn
 from twogrpo.learning import Objective, is_tied
@@ -29,6 +30,7 @@ class Trainer(Stepper):
         self.config, self.sampler = config, GroupSampler(policy, chat, grader, self.budget, config)
         self.sampler.on_progress = lambda done, total: self.on_progress(done, total)
         self.stream = PromptStream(problems, self.sampler.encode, config.seed, data_weights(config))
+        self.passes = config.passes
 
     def _collect(self) -> tuple[list[Group], list[Group], Metrics]:
         config, sampled, answered = self.config, [], []
@@ -50,6 +52,9 @@ class Trainer(Stepper):
             batch = sample(self.stream.take(self.per_step))
 
         metrics = _describe(sampled, config.tie_margin)
+        if config.zero_baseline:
+            choose_zero_baselines(sampled)  # a group that was given its answer is a copy, and stays a contrast
+            metrics["zero_baseline_share"] = fmean(group.zero_baseline for group in batch)
         if any(answered):
             metrics["answered_share"] = fmean(map(bool, answered))
         for source in sorted({group.problem.data_set for group in sampled} - {""}):

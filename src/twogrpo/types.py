@@ -46,6 +46,7 @@ class Group:
     problem: Problem
     prompt_tokens: list[int]
     rollouts: list[Rollout]
+    zero_baseline: bool = False  # each rollout is compared with a reward of 0, and not with the others
 
     @property
     def rewards(self) -> list[float | None]:

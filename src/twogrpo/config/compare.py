@@ -1,6 +1,5 @@
 """The settings of `compare`."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,22 +7,22 @@ from pydantic import BeforeValidator, Field, create_model
 
 from twogrpo.config.base import Settings, as_list
 from twogrpo.config.training import TrainConfig
+from twogrpo.methods import PLAIN, is_method
 
-METHOD = r"([2-9]|[1-9][0-9]+)(\+rs)?"
-PER_RUN = ("method", "group_size", "resample", "seed", "overwrite")
+PER_RUN = ("method", *PLAIN, "seed", "overwrite")
 
 
 def _as_methods(value: Any) -> list[str]:
     methods = [str(method).lower() for method in as_list(value)]
-    if not all(re.fullmatch(METHOD, method) for method in methods):
-        raise ValueError("Give group sizes from 2, with +rs to resample, and spaces between them: 2 2+rs 16")
+    if not all(map(is_method, methods)):
+        raise ValueError("Give fast or group sizes from 2, with +rs to resample, and spaces between them: 2 2+rs 16")
     return list(dict.fromkeys(methods))
 
 
 class Comparison(Settings):
     output: Path = Field(description="a folder for the runs, summary.json and report.html")
     methods: Annotated[list[str], BeforeValidator(_as_methods)] | None = Field(
-        None, min_length=1, description="group sizes, with +rs to resample (default: 2 2+rs 16)"
+        None, min_length=1, description="fast, or group sizes, with +rs to resample (default: 2 2+rs 16)"
     )
     seeds: int = Field(3, ge=1, le=1000, description="runs of each method, with seeds from 0")
     protocol: Literal["paper", "ablation"] = Field(

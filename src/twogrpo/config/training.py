@@ -54,10 +54,14 @@ class _Learning(Settings):
 
 
 class _Method(Settings):
-    method: str | int | None = Field(None, description="shorthand for group size and resampling: 2, 2+rs, 16, ...")
+    method: str | int | None = Field(None, description="shorthand for the settings below: 2, fast, 2+rs, 16, ...")
     group_size: int = Field(2, ge=2, description="completions for each prompt")
     resample: bool = Field(False, description="replace tied groups with groups from new prompts (2-GRPO+RS)")
     resample_cap: int = Field(8, ge=1, description="resampling draws at most this many times a step's prompts")
+    zero_baseline: bool = Field(
+        False, description="while most answers are wrong, learn from every right one, tied or not, and from no other"
+    )
+    passes: int = Field(1, ge=1, le=100, description="how often a step's groups are learned from, under the clip")
     prompts_per_step: int | None = Field(
         None, ge=1, description="prompts sampled before learning (default: 512 on CUDA, else 64; at most the data)"
     )

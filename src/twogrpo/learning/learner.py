@@ -63,11 +63,13 @@ class Learner:
         self.before_step: Callable[[], None] = lambda: None  # called when the weights are about to change
         self.loss_scale = 2.0**16 if policy.dtype == torch.float16 else 1.0
 
-    def learn(self, groups: Sequence[Group], groups_per_update: int, lr: float) -> dict[str, float | None]:
+    def learn(
+        self, groups: Sequence[Group], groups_per_update: int, lr: float, passes: int = 1
+    ) -> dict[str, float | None]:
         """One sampling step's updates, and their metrics."""
-        batches = (groups[start : start + groups_per_update] for start in range(0, len(groups), groups_per_update))
+        batches = [groups[start : start + groups_per_update] for start in range(0, len(groups), groups_per_update)]
         with self.policy.scattered():
-            updates = [update for batch in batches if (update := self._update(batch, lr))]
+            updates = [update for batch in batches * passes if (update := self._update(batch, lr))]
         applied = [update for update in updates if math.isfinite(update.grad_norm)]
         metrics = {
             "logprob_gap": applied[0].means.get("logprob_gap") if applied else None,  # later ones are off policy

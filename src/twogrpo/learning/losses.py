@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 import numpy as np
@@ -44,6 +45,11 @@ Unit = tuple[Sample, ...]  # samples that must share a micro-batch: one for GRPO
 Sums = dict[str, Tensor]
 
 
+def _advantages(group: Group, objective: Objective) -> list[float]:
+    contrast = partial(advantages, margin=objective.tie_margin, divide_by_std=objective.divide_by_std)
+    return [contrast([own, 0.0])[0] for own in group.rewards] if group.zero_baseline else contrast(group.rewards)
+
+
 def units_to_learn(groups: Sequence[Group], objective: Objective) -> list[Unit]:
     """Weights are counted before ties are dropped: that is what makes dropping them exact."""
     rollouts = [(group.prompt_tokens, rollout) for group in groups for rollout in group.rollouts]
@@ -52,7 +58,7 @@ def units_to_learn(groups: Sequence[Group], objective: Objective) -> list[Unit]:
     else:
         lengths = [len(rollout.tokens) for _, rollout in rollouts]
         weights = token_weights(lengths, objective.averaging, objective.max_new_tokens)
-    contrasts = [a for g in groups for a in advantages(g.rewards, objective.tie_margin, objective.divide_by_std)]
+    contrasts = [advantage for group in groups for advantage in _advantages(group, objective)]
     samples = [
         Sample(*rollout, advantage, weight)
         for rollout, advantage, weight in zip(rollouts, contrasts, weights, strict=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from twogrpo.errors import UserError
+from twogrpo.methods import method_of, method_settings, method_title
 from twogrpo.reports.intervals import estimate, share
 from twogrpo.reports.reading import Run, read_run
 from twogrpo.runs.summary import average
@@ -22,11 +23,11 @@ def by_method(runs: Iterable[Run]) -> Methods:
     """
     finished = sorted(
         (run for run in runs if run.finished and run.held_out and "group_size" in run.settings),
-        key=lambda run: [run.settings[name] for name in ("group_size", "resample", "seed")],
+        key=lambda run: (run.settings["group_size"], method_of(run.settings), run.settings["seed"]),
     )
     methods: Methods = {}
     for run in finished:
-        first, name = finished[0], f"{run.settings['group_size']}{'+rs' * run.settings['resample']}"
+        first, name = finished[0], method_of(run.settings)
         starts = [lines[0]["step"] for lines in run.held_out.values()]
         if (run.steps, starts) != (first.steps, [0] * len(first.held_out)):
             raise UserError(f"{run.path} and {first.path} differ in their steps or evaluations. Move one of them away.")
@@ -43,10 +44,10 @@ def by_method(runs: Iterable[Run]) -> Methods:
 
 
 def summarize(folders: Iterable[Path]) -> dict[str, Any]:
-    """summary.json. Shares are of the largest group, without resampling if there is such a run."""
+    """summary.json. Shares are of the largest group, in its plain form if there is such a run."""
     runs = [read_run(folder) for folder in folders]
     methods = by_method(runs)
-    reference = max(methods, key=lambda name: (int(name.removesuffix("+rs")), "+rs" not in name), default=None)
+    reference = max(methods, key=lambda name: (method_settings(name)["group_size"], name.isdecimal()), default=None)
     return {
         "twogrpo_comparison": 1,
         "reference": reference,
@@ -82,10 +83,6 @@ def _scores(runs: list[Run], data: str) -> dict[str, dict[int, float]]:
         for key, value in own.items():
             scores.setdefault(key, {})[run.settings["seed"]] = value
     return scores
-
-
-def method_title(method: str) -> str:
-    return f"{method.removesuffix('+rs')}-GRPO{'+RS' * method.endswith('+rs')}"
 
 
 def _cell(figure: dict[str, Any], percent: bool = True, digits: int = 1) -> str:

@@ -13,8 +13,8 @@ from typing import Any
 
 import yaml
 
-from twogrpo.config.compare import METHOD
 from twogrpo.errors import UserError
+from twogrpo.methods import is_method
 from twogrpo.runs.folder import read_lines
 
 Line = dict[str, Any]
@@ -99,4 +99,4 @@ def read_run(folder: Path) -> Run:
 def compared_runs(folder: Path) -> list[Path]:
     """The run folders in a folder of `compare`."""
     runs = (path.parent for path in folder.glob("*/seed-*/config.yaml"))
-    return sorted(run for run in runs if re.fullmatch(rf"{METHOD}/seed-\d+", f"{run.parent.name}/{run.name}"))
+    return sorted(run for run in runs if is_method(run.parent.name) and re.fullmatch(r"seed-\d+", run.name))

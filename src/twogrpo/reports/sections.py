@@ -6,6 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from twogrpo.methods import method_of, method_title
 from twogrpo.reports import comparison, curves
 from twogrpo.reports.curves import Runs
 from twogrpo.reports.page import Page
@@ -25,7 +26,7 @@ def build_page(folders: list[Path]) -> Page:
     page = Page(os.path.basename(os.path.abspath(folders[0])) if len(folders) == 1 else f"{len(runs)} runs")
 
     if len(folders) == 1 and inner[0] != folders and (methods := comparison.by_method(every)):
-        runs = {comparison.method_title(name): seeds for name, seeds in methods.items()}
+        runs = {method_title(name): seeds for name, seeds in methods.items()}
         summary = comparison.summarize(paths)
         page.note(" ".join(comparison.notes(summary)))
         for title, header, rows in comparison.tables(summary):
@@ -80,7 +81,7 @@ def _progress(run: Run) -> dict[str, Any]:
     return {
         "Model": run.settings.get("model"),
         "Data": run.settings.get("data"),
-        "Group size": size and f"{size}{', resampled' * bool(run.settings.get('resample'))}",
+        "Method": size and method_title(method_of(run.settings)),
         "Steps": f"{run.steps:,}" + (f" of {planned:,} (unfinished)" if run.steps < (planned or 0) else ""),
         **{key.capitalize(): f"{spent[key]:,}" for key in ("rollouts", "pairs") if spent[key]},
         "Time in steps": timedelta(seconds=round(spent["seconds"])),

@@ -129,10 +129,7 @@ class Display:
                 100 * cut[-1],
                 "add --template-options enable_thinking=false" if self.thinks else "ask for shorter answers",
             )
-        idle = next(
-            (age for age, m in enumerate(reversed(self.recent)) if m["tied_share"] < 1 or "answered_share" in m),
-            len(self.recent),
-        )
+        idle = next((age for age, m in enumerate(reversed(self.recent)) if _taught(m)), len(self.recent))
         if idle == IDLE_STEPS or (step == self.steps and idle == len(self.recent) < IDLE_STEPS):
             log.warning(
                 "Every group has tied since step %d, so nothing is being learned. %s",
@@ -141,6 +138,11 @@ class Display:
             )
         if (metrics["logprob_gap"] or 0) > LARGE_GAP:
             log.warning("Sampler and learner disagree (logprob_gap %.2f). Try --dtype float32.", metrics["logprob_gap"])
+
+
+def _taught(step: dict[str, Any]) -> bool:
+    from_right_ties = step.get("zero_baseline_share") and step["updates"]
+    return bool(step["tied_share"] < 1 or "answered_share" in step or from_right_ties)
 
 
 def _number(value: float | None, form: str = ".3f") -> str:

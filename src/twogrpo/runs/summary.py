@@ -10,6 +10,7 @@ from textwrap import shorten
 from typing import Any
 
 from twogrpo.config import TrainConfig
+from twogrpo.methods import method_of, method_title
 from twogrpo.runs.folder import read_lines
 
 
@@ -19,7 +20,9 @@ def printable(text: str) -> str:
 
 
 def method_name(config: TrainConfig) -> str:
-    return ("online DPO" if config.objective == "dpo" else f"{config.group_size}-GRPO") + "+RS" * config.resample
+    return (
+        "online DPO" + "+RS" * config.resample if config.objective == "dpo" else method_title(method_of(dict(config)))
+    )
 
 
 def score(line: dict[str, Any]) -> str:

@@ -10,10 +10,11 @@ from twogrpo import defaults, sources
 from twogrpo.config import CompareConfig, TrainConfig
 from twogrpo.config.compare import PER_RUN, Comparison
 from twogrpo.errors import UserError
+from twogrpo.methods import method_settings, method_title
 from twogrpo.problems import fingerprint
 from twogrpo.recipe import build, flag, read_recipe, train_config, unknown_setting
 from twogrpo.reports import write_report
-from twogrpo.reports.comparison import method_title, notes, summarize, tables
+from twogrpo.reports.comparison import notes, summarize, tables
 from twogrpo.reports.page import begins_with, check_replaceable
 from twogrpo.reports.reading import Run, compared_runs, read_run
 from twogrpo.runs.folder import MARKER, RunFolder
@@ -111,14 +112,13 @@ def _resolve(config: TrainConfig, problems: list[Problem], earlier: list[Run]) -
 def _settings(comparison: Comparison, recipe: TrainConfig, method: str, seed: int) -> dict[str, Any]:
     """What one run sets over the given settings."""
     assert recipe.prompts_per_step and recipe.prompts_per_update and recipe.lr is not None
-    size, per_update = int(method.removesuffix("+rs")), recipe.prompts_per_update
+    own, per_update = method_settings(method), recipe.prompts_per_update
     if comparison.protocol == "paper":
         rollouts = min(recipe.group_size * per_update, 2 * recipe.prompts_per_step)
-        per_update = max(1, rollouts // size)
+        per_update = max(1, rollouts // own["group_size"])
     return {
         **{name: getattr(recipe, name) for name in ("steps", "epochs", "prompts_per_step", "max_new_tokens", "dtype")},
-        "group_size": size,
-        "resample": method.endswith("+rs"),
+        **own,
         "prompts_per_update": per_update,
         "lr": float(f"{recipe.lr * per_update / recipe.prompts_per_update:.12g}"),
         "seed": seed,
