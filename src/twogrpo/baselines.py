@@ -1,24 +1,24 @@
 """When `--method fast` compares a rollout with zero, and not with the other one of its pair."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from twogrpo.types import FULL_REWARD, Group
+from twogrpo.types import Group
+
+
+def _kinds(group: Group) -> Counter[str]:
+    return Counter("wrong" if r == 0 else "right" if r and math.isclose(r, 1) else "other" for r in group.rewards)
 
 
 def choose_zero_baselines(groups: Sequence[Group]) -> None:
-    """Mark the groups of each data set whose rewards are all right or wrong, and mostly wrong.
+    """Mark each group whose data set's other rollouts are all right or wrong, and mostly wrong.
 
-    A group's own rewards do not count towards that majority: a baseline that followed them would bias its gradient.
+    Its own rewards have no say, or they would bias its gradient; but a pair with a missing score never teaches.
     """
-    by_set: defaultdict[str, list[Group]] = defaultdict(list)
+    totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for group in groups:
-        if None not in group.rewards:  # a missing score never decides anything
-            by_set[group.problem.data_set].append(group)
-    for own in by_set.values():
-        rewards = [reward or 0.0 for group in own for reward in group.rewards]
-        if all(reward == 0 or FULL_REWARD <= reward <= 1 / FULL_REWARD for reward in rewards):
-            right = sum(map(bool, rewards))
-            for group in own:
-                others_right = right - sum(map(bool, group.rewards))
-                group.zero_baseline = 2 * others_right < len(rewards) - len(group.rollouts)
+        totals[group.problem.data_set] += _kinds(group)
+    for group in groups:
+        others = totals[group.problem.data_set] - _kinds(group)
+        group.zero_baseline = others["wrong"] > others["right"] and not others["other"] and None not in group.rewards

@@ -46,7 +46,7 @@ class Group:
     problem: Problem
     prompt_tokens: list[int]
     rollouts: list[Rollout]
-    zero_baseline: bool = False  # each rollout is compared with a reward of 0, and not with the others
+    zero_baseline: bool = False  # of a pair: each rollout is compared with a reward of 0, and not with the other
 
     @property
     def rewards(self) -> list[float | None]:

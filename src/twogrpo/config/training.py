@@ -59,9 +59,9 @@ class _Method(Settings):
     resample: bool = Field(False, description="replace tied groups with groups from new prompts (2-GRPO+RS)")
     resample_cap: int = Field(8, ge=1, description="resampling draws at most this many times a step's prompts")
     zero_baseline: bool = Field(
-        False, description="while most answers are wrong, learn from every right one, tied or not, and from no other"
+        False, description="while most 0/1 rewards are 0, learn from every right answer, tied or not, and no other"
     )
-    passes: int = Field(1, ge=1, le=100, description="how often a step's groups are learned from, under the clip")
+    passes: int = Field(1, ge=1, le=100, description="how often a step's groups are learned from")
     prompts_per_step: int | None = Field(
         None, ge=1, description="prompts sampled before learning (default: 512 on CUDA, else 64; at most the data)"
     )

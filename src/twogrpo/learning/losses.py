@@ -47,17 +47,30 @@ Sums = dict[str, Tensor]
 
 def _advantages(group: Group, objective: Objective) -> list[float]:
     contrast = partial(advantages, margin=objective.tie_margin, divide_by_std=objective.divide_by_std)
-    return [contrast([own, 0.0])[0] for own in group.rewards] if group.zero_baseline else contrast(group.rewards)
+    if not group.zero_baseline:
+        return contrast(group.rewards)
+    # Giving the partner's reward back leaves a rollout's own, and stays unbiased if one of them is shaped.
+    partners = (contrast([reward, 0.0])[0] for reward in reversed(group.rewards))
+    return [own + partner for own, partner in zip(contrast(group.rewards), partners, strict=True)]
+
+
+def _token_weights(groups: Sequence[Group], objective: Objective) -> list[float]:
+    lengths = [len(rollout.tokens) for group in groups for rollout in group.rollouts]
+    if objective.beta:
+        return [1 / len(groups)] * len(lengths)
+    weights = token_weights(lengths, objective.averaging, objective.max_new_tokens)
+    count, total = len(lengths), sum(lengths)
+    for index, zero_baseline in enumerate(group.zero_baseline for group in groups for _ in group.rollouts):
+        if zero_baseline and objective.averaging != "constant":
+            # By the others' mean length. Its own would teach reward per token, so short answers over right ones.
+            weights[index] = (count - 1) / (count * (total - lengths[index]))
+    return weights
 
 
 def units_to_learn(groups: Sequence[Group], objective: Objective) -> list[Unit]:
     """Weights are counted before ties are dropped: that is what makes dropping them exact."""
     rollouts = [(group.prompt_tokens, rollout) for group in groups for rollout in group.rollouts]
-    if objective.beta:
-        weights = [1 / len(groups)] * len(rollouts)
-    else:
-        lengths = [len(rollout.tokens) for _, rollout in rollouts]
-        weights = token_weights(lengths, objective.averaging, objective.max_new_tokens)
+    weights = _token_weights(groups, objective)
     contrasts = [advantage for group in groups for advantage in _advantages(group, objective)]
     samples = [
         Sample(*rollout, advantage, weight)
