@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 from tiny import DEVICE, make_model, make_pair, plain_logprobs
 
 import twogrpo
@@ -13,6 +14,8 @@ from twogrpo.cli import main
 from twogrpo.errors import UserError
 from twogrpo.model import Lora, load_policy
 from twogrpo.model.load import prepare_policy
+from twogrpo.reports.charts import Chart
+from twogrpo.studies.analyze_report import _series
 from twogrpo.studies.sketch import GradientSketch
 
 PROMPTS = [[5, 6, 7, 8], [5, 6, 7, 8], [5, 6, 9], [11, 12]]
@@ -95,3 +98,10 @@ def test_the_documented_command_leads_with_its_verdict(model_folder, tmp_path, c
     output = capsys.readouterr().out
     assert output.startswith("This data is too hard for this model.") and "--max-new-tokens" in output
     assert "too hard" in Path(output.split()[-1]).read_text()
+
+
+def test_an_interval_is_drawn_from_its_low_to_its_high_end():
+    estimates = [{"value": 1.0, "low": 0.8, "high": 5.0}, {"value": 2.0, "low": 1.0, "high": None}]
+    drawn = Chart("", [_series("", [2, 4], estimates, style="points")])._draw(Figure().add_subplot(), 0)
+    points, _, (bars,) = drawn.lines
+    assert bars.get_segments()[0] == pytest.approx(np.array([[2, 0.8], [2, 5]])) and np.isnan(points.get_ydata()[1])

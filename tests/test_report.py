@@ -30,7 +30,7 @@ def test_a_run_shows_its_scores_curves_and_pairs(tmp_path, capsys):
     assert main(["report", str(run)]) == 0
     assert capsys.readouterr().out == f"{run / 'report.html'}\n"
     page = Parsed(run / "report.html")
-    assert ["m", "d", "2", "2", "16", "0:00:02"] in page.rows
+    assert ["m", "d", "2-GRPO", "2", "16", "0:00:02"] in page.rows
     assert ["sums", "2", "50", "50.0% ± 1.0", "50.0%", "70.7%", "28.0", "10.0%"] in page.rows
     by_axis = {f"{y}, by {x}" for y in ("Held-out score", "Training reward") for x in ("steps", "rollouts", "time")}
     assert set(page.texts["figcaption"]) == by_axis | {"Pass@K", "Tied groups", "Tokens in a completion"}
@@ -91,6 +91,13 @@ def test_evaluations_preferences_and_unfinished_runs(tmp_path, monkeypatch):
     assert "1 of 2 (unfinished)" in pages["cut"].rows[1] and "0 of 2 (unfinished)" in pages["begun"].rows[1]
     assert twogrpo.report(*pages).resolve() == tmp_path / "report.html"
     assert {"eval", "dpo", "cut", "begun"} <= {row[0] for row in Parsed(tmp_path / "report.html").rows}
+
+
+def test_other_problems_under_a_like_name_are_another_curve(tmp_path):
+    lines = [(0, "a.csv", "old"), (1, "hard/a.csv", "hard"), (1, "a.csv", "edited"), (2, "a.csv", "edited")]
+    write_lines(tmp_path / "eval.jsonl", [evaluation(step, name, 0.5, fingerprint=own) for step, name, own in lines])
+    steps = {name: [line["step"] for line in own] for name, own in read_run(tmp_path).held_out.items()}
+    assert steps == {"a.csv": [0], "hard/a.csv": [1], "a.csv (edited)": [1, 2]}
 
 
 def test_a_path_spelled_in_full_by_a_resume_is_the_same_curve(tmp_path):

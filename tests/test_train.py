@@ -14,7 +14,7 @@ from whole_runs import ROWS, assert_same_runs, lowercase_first
 
 import twogrpo
 from twogrpo import UserError
-from twogrpo.runs.folder import RunFolder, read_lines
+from twogrpo.runs.folder import WANDB_ID, RunFolder, read_lines
 from twogrpo.runs.summary import training_summary
 from twogrpo.sampling.engine import Engine
 from twogrpo.studies.evaluate import pass_at_k
@@ -194,6 +194,20 @@ def test_a_stop_string_ends_a_completion(train, burst, monkeypatch):
         assert row["completion"] == text[: min(ends, default=None)]
         assert row["tokens"] <= (min(ends) + 6 if ends else 30)  # the string, and special tokens that do not show
         assert row["finish_reason"] == ("stop" if ends else whole["finish_reason"])
+
+
+def test_scores_on_an_edited_held_out_file_have_no_before(train, tmp_path):
+    for steps, rows in ((1, ROWS[:2]), (2, ROWS[2:5])):
+        (tmp_path / "held.json").write_text(json.dumps(rows))
+        result = train(steps=steps, eval_data=str(tmp_path / "held.json"))
+    for text in (training_summary(result.output, result.evaluations), (result.output / "model/README.md").read_text()):
+        assert " after" in text and " before" not in text
+
+
+def test_overwriting_forgets_the_old_wandb_run(train):
+    (note := train(steps=1).output / WANDB_ID).write_text("old")
+    train(steps=1, overwrite=True)
+    assert not note.exists()
 
 
 def test_half_an_emoji_trains_and_is_logged(train):

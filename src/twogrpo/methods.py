@@ -25,3 +25,14 @@ def method_of(settings: Mapping[str, Any]) -> str:
 def method_title(name: str) -> str:
     settings = method_settings(name)
     return f"{'fast ' * settings['zero_baseline']}{settings['group_size']}-GRPO{'+RS' * settings['resample']}"
+
+
+def run_title(settings: Mapping[str, Any]) -> str:
+    """Also for settings that no method's name stands for."""
+    if "group_size" not in settings:
+        return "DPO"
+    name, passes = method_of(settings), settings.get("passes", 1)
+    title = method_title(name)
+    if settings.get("objective") == "dpo":
+        title = title.replace("2-GRPO", "online DPO")
+    return title if passes == method_settings(name)["passes"] else f"{title} with {passes} pass{'es' * (passes > 1)}"

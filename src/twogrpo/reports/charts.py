@@ -35,7 +35,7 @@ class Series:
     name: str
     x: Sequence[float] | Sequence[str]  # for bars: the categories
     y: Sequence[float | None]  # None leaves a gap
-    error: Sequence[float | None] | None = None  # half the width of a band, or of an error bar
+    error: Sequence[Any] | None = None  # of a band or a bar: half its width, or its reach (down, up)
     style: Literal["line", "dashed", "points"] = "line"
     color: int | None = None  # of COLORS; by default the series' place in its chart
 
@@ -84,7 +84,7 @@ class Chart:
     def _draw(self, axes: Axes, place: int) -> Any:
         series, color = self.series[place], self.color(place)
         y = np.array(series.y, dtype=float)
-        error = None if series.error is None else np.array(series.error, dtype=float)
+        error = None if series.error is None else np.broadcast_to(np.array(series.error, dtype=float).T, (2, len(y)))
         if self.bars:
             width, categories = 0.8 / len(self.series), self._categories()
             centers = [categories.index(x) - 0.4 + width * (place + 0.5) for x in series.x]
@@ -95,7 +95,7 @@ class Chart:
         if error is not None and len(x) == 1:
             axes.errorbar(x, y, error, color=color, linewidth=1)
         elif error is not None:
-            axes.fill_between(x, y - error, y + error, color=color, alpha=0.15, linewidth=0)
+            axes.fill_between(x, y - error[0], y + error[1], color=color, alpha=0.15, linewidth=0)
         if series.style == "dashed":
             return axes.plot(x, y, "--", color=color, linewidth=1.2)[0]
         return axes.plot(x, y, "o-" if len(x) <= MOST_MARKERS else "-", color=color, markersize=3, linewidth=1.4)[0]

@@ -16,6 +16,7 @@ import yaml
 from twogrpo.errors import UserError
 from twogrpo.methods import is_method
 from twogrpo.runs.folder import read_lines
+from twogrpo.runs.summary import same_problems
 
 Line = dict[str, Any]
 MOST_ROWS = 4096  # of a completions file, which may have hundreds of megabytes
@@ -71,13 +72,18 @@ def _damaged(path: Path, error: Exception) -> UserError:
 
 
 def _first_spelling(line: Line, held_out: dict[str, list[Line]]) -> str:
-    """A resume may spell a data set's path in full."""
+    """A resume may spell a data set's path in full, or bring other problems under an old name."""
     name = str(line["data"])
+    if name in held_out and same_problems(held_out[name][-1], line):
+        return name
     tails = {
-        re.sub(r"^(\.\.?/)*", "/", old): old for old, lines in held_out.items() if lines[-1]["step"] < line["step"]
+        re.sub(r"^(\.\.?/)*", "/", old): old
+        for old, lines in held_out.items()
+        if lines[-1]["step"] < line["step"] and same_problems(lines[-1], line)
     }
-    tail = max(filter(name.endswith, tails), key=len, default=None)
-    return name if name in held_out or not tail else tails[tail]
+    if tail := max(filter(name.endswith, tails), key=len, default=None):
+        return tails[tail]
+    return f"{name} ({line['fingerprint'][:6]})" if name in held_out else name
 
 
 def read_run(folder: Path) -> Run:

@@ -6,7 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from twogrpo.methods import method_of, method_title
+from twogrpo.methods import method_title, run_title
 from twogrpo.reports import comparison, curves
 from twogrpo.reports.curves import Runs
 from twogrpo.reports.page import Page
@@ -76,12 +76,12 @@ def _shown(spell: Callable[[float], str], value: Any) -> str | None:
 
 
 def _progress(run: Run) -> dict[str, Any]:
-    spent, size = {key: totals[run.steps] for key, totals in run.spent.items()}, run.settings.get("group_size")
+    spent = {key: totals[run.steps] for key, totals in run.spent.items()}
     planned = run.settings.get("steps")
     return {
         "Model": run.settings.get("model"),
         "Data": run.settings.get("data"),
-        "Method": size and method_title(method_of(run.settings)),
+        "Method": run_title(run.settings) if run.settings else None,
         "Steps": f"{run.steps:,}" + (f" of {planned:,} (unfinished)" if run.steps < (planned or 0) else ""),
         **{key.capitalize(): f"{spent[key]:,}" for key in ("rollouts", "pairs") if spent[key]},
         "Time in steps": timedelta(seconds=round(spent["seconds"])),

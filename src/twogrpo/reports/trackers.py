@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from twogrpo.errors import UserError
 from twogrpo.reports.reading import number
-from twogrpo.runs.folder import MARKER, read_lines
+from twogrpo.runs.folder import WANDB_ID, read_lines
 
 Log = Callable[[int, dict[str, float]], None]
 
@@ -90,7 +90,7 @@ class Trackers:
     def _wandb(self, stack: ExitStack) -> Log:
         import wandb
 
-        note = self.folder / MARKER / "wandb-id"
+        note = self.folder / WANDB_ID
         earlier = note.read_text() if self.first_step > 1 and note.exists() else None
         try:
             run = wandb.init(

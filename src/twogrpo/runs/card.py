@@ -9,10 +9,11 @@ import yaml
 
 from twogrpo.config import TrainConfig
 from twogrpo.defaults import saved_config
+from twogrpo.methods import run_title
 from twogrpo.problems.prompts import MATH_INSTRUCTION
 from twogrpo.runs.checkpoints import State
 from twogrpo.runs.folder import read_lines
-from twogrpo.runs.summary import loading_code, method_name, score
+from twogrpo.runs.summary import loading_code, same_problems, score
 
 
 def _code(text: str, inline: bool = False) -> str:
@@ -30,7 +31,7 @@ def model_card(run: Path, state: State) -> str:
     """Without the part on serving, which depends on the form in which the model is saved."""
     config = saved_config(run)
     base = _short(config.model)
-    method = method_name(config) if isinstance(config, TrainConfig) else "DPO"
+    method = run_title(dict(config))
     head: dict[str, Any] = {"tags": ["twogrpo"]} | ({"base_model": base} if base == config.model else {})
     parts = [
         f"---\n{yaml.safe_dump(head)}---",
@@ -55,10 +56,12 @@ def model_card(run: Path, state: State) -> str:
         if config.stop:
             parts += ["Also stop at these strings:", _code(json.dumps(config.stop))]
         parts.append(f"Replies had up to {config.max_new_tokens} tokens in training.")
+    lines = read_lines(run / "eval.jsonl")
+    after = [line for line in lines if line["step"] == state.step]
+    before = [line for line in lines if not line["step"] and any(same_problems(line, end) for end in after or [line])]
     scores = [
         f"- {_code(PurePath(line['data']).name, inline=True)}, {'after' if line['step'] else 'before'}: {score(line)}"
-        for line in read_lines(run / "eval.jsonl")
-        if line["step"] in (0, state.step)
+        for line in before + after
     ]
     return "\n\n".join([*parts, "## Held-out scores", "\n".join(scores) or "None were measured."])
 

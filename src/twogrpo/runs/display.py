@@ -12,8 +12,9 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from twogrpo import ranks
 from twogrpo.config import RunConfig, TrainConfig
+from twogrpo.methods import run_title
 from twogrpo.model import Chat, Policy
-from twogrpo.runs.summary import method_name, printable, score
+from twogrpo.runs.summary import printable, score
 
 log = logging.getLogger("twogrpo")
 
@@ -57,9 +58,9 @@ class Display:
             config.steps or 0,
             chat.thinks and "enable_thinking" in str(chat.tokenizer.chat_template),
         )
-        method, data, batch = "DPO", "pairs", "pairs"
+        method, data, batch = run_title(dict(config)), "pairs", "pairs"
         if isinstance(config, TrainConfig):
-            method, data = method_name(config), "problems"
+            data = "problems"
             batch = f"prompts, {config.prompts_per_update} in an update; up to {config.max_new_tokens} new tokens"
         adapter = f", LoRA rank {config.lora_rank}" if config.lora_rank else ""
         device = str(policy.device)
@@ -141,7 +142,7 @@ class Display:
 
 
 def _taught(step: dict[str, Any]) -> bool:
-    from_right_ties = step.get("zero_baseline_share") and step["updates"]
+    from_right_ties = step.get("zero_baseline_share") and step["all_right_share"] and step["updates"]
     return bool(step["tied_share"] < 1 or "answered_share" in step or from_right_ties)
 
 
@@ -155,7 +156,7 @@ def _advice(steps: Sequence[dict[str, Any]]) -> str:
         return f"The answers were wrong, and {cut:.0%} hit the token limit: raise --max-new-tokens."
     if wrong > 0.9:
         return (
-            "The answers were wrong: check them in completions/, then try easier data, a larger model or --group-size."
+            "The answers were wrong: check them in completions/, then try easier data, a larger model or --method 16."
         )
     if right > 0.9:
         return "The answers were right: the model needs harder data."

@@ -19,6 +19,7 @@ from twogrpo.problems import describe, model_prompt, text_of
 from twogrpo.types import Group
 
 MARKER = ".twogrpo"  # tells our folders from those of users, where a `model/` is not ours to replace
+WANDB_ID = f"{MARKER}/wandb-id"
 ENTRIES = (
     "checkpoints",
     "model",
@@ -73,7 +74,7 @@ class RunFolder:
         return has_results and not (self.path / "config.yaml").exists()
 
     def clear(self) -> None:
-        for name in ENTRIES:
+        for name in (*ENTRIES, WANDB_ID):
             self.discard(self.path / name)
 
     @ranks.on_first

@@ -9,8 +9,6 @@ from statistics import fmean
 from textwrap import shorten
 from typing import Any
 
-from twogrpo.config import TrainConfig
-from twogrpo.methods import method_of, method_title
 from twogrpo.runs.folder import read_lines
 
 
@@ -19,10 +17,9 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
-def method_name(config: TrainConfig) -> str:
-    return (
-        "online DPO" + "+RS" * config.resample if config.objective == "dpo" else method_title(method_of(dict(config)))
-    )
+def same_problems(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Whether two lines of eval.jsonl may score the same problems. A resume may bring others under an old name."""
+    return len({line["fingerprint"] for line in (first, second) if "fingerprint" in line}) < 2
 
 
 def score(line: dict[str, Any]) -> str:
@@ -92,7 +89,7 @@ def training_summary(run: Path, evaluations: list[dict[str, Any]], best_step: in
     text, all_ends = [], []
     for last in (line for line in evaluations if line["step"] == evaluations[-1]["step"]):
         name = last["data"]  # a resume may spell its path in full
-        lines = [line for line in evaluations if abspath(line["data"]) == abspath(name)]
+        lines = [line for line in evaluations if abspath(line["data"]) == abspath(name) and same_problems(line, last)]
         ends = {"before": lines[0], "after": last} if lines[0]["step"] == 0 else {"after": last}
         if "mean" not in last:
             text += ["", f"On {name} ({last['pairs']:,} held-out pairs)"]

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from twogrpo.reports.page import Chart, Page, Series
 from twogrpo.studies.bootstrap import Estimate
 
@@ -78,8 +80,11 @@ def as_text(results: Results) -> str:
 
 
 def _series(name: str, x: Sequence[Any], estimates: Sequence[Estimate], **look: Any) -> Series:
-    errors = [None if e["low"] is None or e["high"] is None else (e["high"] - e["low"]) / 2 for e in estimates]
-    return Series(name, x, [e["value"] for e in estimates], errors, **look)
+    """An estimate whose interval has no end is not drawn: it would look exact."""
+    low, value, high = np.array([[e[end] for e in estimates] for end in ("low", "value", "high")], dtype=float)
+    reach = np.stack([value - low, high - value], axis=1).clip(min=0)
+    values = [None if unknown else y for y, unknown in zip(value.tolist(), np.isnan(reach).any(1), strict=True)]
+    return Series(name, x, values, reach.tolist(), **look)
 
 
 def _check(x: Sequence[int], rows: Sequence[Results]) -> list[Series]:
